@@ -145,11 +145,13 @@ class Cluster:
     timeouts: dict[str, str | None] = field(default_factory=dict)
     max_parallel: int | None = None
     sbatch: dict[str, Any] = field(default_factory=dict)
+    srun_args: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
     python: str | None = None
     ssh_tunnel: SshTunnel | None = None
     containers: dict[str, str | None] = field(default_factory=dict)
     container_runtime: Literal["apptainer", "singularity", "podman", "docker", "pyxis"] | None = None
+    container_args: str | list[str] | None = None
     mounts: list[str] = field(default_factory=list)
     env_vars: list[str] = field(default_factory=list)
     required_env_vars: list[str] = field(default_factory=list)

@@ -118,6 +118,8 @@ class Slurm:
     python: str = "python3"  # runs the worker
     max_parallel: Optional[int] = None
     max_array_size: int = 1000  # tasks in one array; 0 where the site has no arrays
+    srun_args: tuple[str, ...] = ()  # with any, srun starts even a run of one task
+    cluster: Optional[str] = None  # Slurm's name for the cluster that takes the job
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,7 @@ class Tunnel:
 class Container:
     image: str  # an absolute path on the executing machine, or a name that the runtime knows
     runtime: str  # apptainer, singularity, podman, docker, pyxis
+    args: tuple[str, ...] = ()  # the user's own options for the runtime
 
 
 @dataclass(frozen=True)
