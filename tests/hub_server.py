@@ -85,6 +85,7 @@ class Hub:
         self.repos = {}
         self.objects = {}
         self.commits = []  # those that clients made
+        self.commit_lines = []  # what they sent for each, parsed
         self.requests = []  # "METHOD /path"
         self.faults = []
         self.page_size = 50
@@ -269,6 +270,7 @@ class Hub:
                 return refusal(404, "A file with this name doesn't exist", "EntryNotFound")
         commit = self._append(at.repo, header["summary"], files, [line["value"]["path"] for line in lines[1:]])
         self.commits.append(commit)
+        self.commit_lines.append(lines)
         return Reply(200, {"commitOid": commit.sha, "commitUrl": f"{self.url}/{at.repo}/commit/{commit.sha}"})
 
 

@@ -38,6 +38,42 @@ def test_the_first_upload_makes_a_private_repo_and_one_commit(hub, tmp_path, rep
     assert {name: store.read(name) for name in contents} == contents
 
 
+def test_our_commits_are_those_that_the_client_would_send(hub, store, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)  # older clients read the answer by it
+    library, contents = hub_client.library(), {"w.pt": b"weights", "c.json": b"{}", "empty.pt": b""}
+    hub.put(REPO, {})
+    store.write(contents)
+    store.delete(["c.json"])
+    parent = hub.commits[-1].sha
+    store.create("new", b"1")
+    steps = [
+        [library.CommitOperationAdd(f"a/{name}", data) for name, data in contents.items()],
+        [library.CommitOperationDelete("a/c.json")],
+        [library.CommitOperationAdd("a/new", b"1")],
+    ]
+    hub.put("tester/theirs", {})
+    for operations, ours in zip(steps, hub.commits[:], strict=True):
+        library.HfApi(hub.url).create_commit("tester/theirs", operations, commit_message=ours.title)
+    assert hub.commit_lines[2][0]["value"].pop("parentCommit") == parent
+    assert hub.commit_lines[:3] == hub.commit_lines[3:]
+
+
+def test_files_that_go_from_the_disk_and_the_repo_before_the_commit_are_in_it(hub, store, tmp_path):
+    contents = {"w.pt": b"weights", "c.json": b"{}"}
+    store.write(contents)
+    for name, data in contents.items():
+        (tmp_path / name).write_bytes(data)
+
+    def seal(hashes):
+        store.delete(list(contents))
+        for name in contents:
+            (tmp_path / name).unlink()
+        return {"m": b"sealed"}
+
+    store.upload({name: str(tmp_path / name) for name in contents}, seal)
+    assert {name: store.read(name) for name in contents} == contents
+
+
 def test_listings_follow_pages_and_revisions(hub, store):
     hub.page_size = 2
     first = hub.put(REPO, {f"a/d/{n}": b"old" for n in range(7)})
@@ -110,10 +146,12 @@ def test_check_refuses_a_token_that_cannot_write(hub, store, monkeypatch):
         store.items("")
 
 
-def test_a_cut_download_is_fetched_again(hub, store, tmp_path):
+@pytest.mark.parametrize("how", ["cut", "hang"])
+def test_a_broken_download_is_fetched_again(hub, store, tmp_path, monkeypatch, how):
+    monkeypatch.setattr(hub_client, "TIMEOUT_S", 1.0)
     data, moved = os.urandom(3 << 20), []
     hub.put(REPO, {"a/w.pt": data})
-    hub.fail("GET /lfs/", how="cut")
+    hub.fail("GET /lfs/", how=how)
     assert store.download(store.items(""), [str(tmp_path / "w")], moved.append) == [hashlib.sha256(data).hexdigest()]
     assert sum(moved) == len(data)
 

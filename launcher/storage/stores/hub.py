@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Callable, Optional
 
 from launcher.storage.stores.common import checked, folder_key, high_water, workers
-from launcher.storage.stores.hub_client import LOG_IN, library, may, status_of, user_token
+from launcher.storage.stores.hub_client import LOG_IN, get, may, status_of, user_token
 from launcher.storage.stores.hub_repo import HubRepo
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 
@@ -67,7 +67,7 @@ class HubStore(HubRepo):
                     self._wait_turn()
                     sent = True
                 try:
-                    self._commit(self._staged({path: data}), f"Create {path}", head)
+                    self._commit(f"Create {path}", self._staged({path: data}), parent=head)
                     return True
                 except Exception as error:
                     if status_of(error) not in (409, 412):
@@ -91,8 +91,8 @@ class HubStore(HubRepo):
         self._try(self._writable_head)
         additions = self._try(lambda: self._staged(sources))
         if progress:
-            progress(sum(one.upload_info.size for one in additions))
-        hashes = {one.path_in_repo: one.upload_info.sha256.hex() for one in additions}
+            progress(sum(one.size for one in additions))
+        hashes = {one.path: one.sha256 for one in additions}
         small = seal({key: hashes[self._path(checked(key))] for key in files})
         last = {self._path(checked(key)): data for key, data in small.items()}
         if not (sources or last):
@@ -104,10 +104,10 @@ class HubStore(HubRepo):
 
         def attempt() -> None:
             nonlocal sent
-            if sent and any(mark in row["title"] for row in self._get(self._api("commits")).json()):
+            if sent and any(mark in row["title"] for row in get(self._api("commits")).json()):
                 return
             sent = True
-            self._commit(additions, f"Write {posixpath.commonpath([*sources, *last]) or 'files'} ({mark})")
+            self._commit(f"Write {posixpath.commonpath([*sources, *last]) or 'files'} ({mark})", additions)
 
         self._try(attempt)
 
@@ -142,8 +142,7 @@ class HubStore(HubRepo):
                     return
                 self._wait_turn()
                 try:
-                    deletions = [library().CommitOperationDelete(path, is_folder=False) for path in present]
-                    return self._commit(deletions, f"Delete from {posixpath.commonpath(present) or 'the repo'}")
+                    return self._commit(f"Delete from {posixpath.commonpath(present) or 'the repo'}", deleted=present)
                 except Exception as error:
                     if status_of(error) != 404 or not left:
                         raise

@@ -1,16 +1,28 @@
-"""huggingface_hub with time-outs, the user's token, and what the Hub's errors mean."""
+"""huggingface_hub with time-outs, the user's token, and what the Hub's errors mean.
 
+Its session is one of requests before 1.0, and one of httpx since. Only this file knows the difference.
+"""
+
+import contextlib
+import copy
 import functools
 import re
 import threading
 from collections.abc import Iterator
 from typing import Any, Optional
 
+from launcher.storage.stores.common import CHUNK
 from launcher.storage.stores.protocol import StoreError
 
 TIMEOUT_S = 120.0  # of silence, not for a whole transfer
 LONGEST_WAIT_S = 600.0
 LOG_IN = "set HF_TOKEN, or run `hf auth login`"
+# By name, since only one of the HTTP libraries may be installed.
+_PASSING_FAULTS = {
+    "ConnectionError", "TimeoutError", "JSONDecodeError",
+    "TransportError", "DecodingError",  # httpx
+    "Timeout", "ChunkedEncodingError", "ContentDecodingError",  # requests
+}  # fmt: skip
 _loading = threading.Lock()
 
 
@@ -24,19 +36,63 @@ def _load() -> Any:
     try:
         import huggingface_hub.errors
         import huggingface_hub.utils
+    except ImportError as error:
+        raise StoreError("hf:// needs huggingface_hub in this Python: pip install 'huggingface_hub>=0.34'") from error
 
-        set_client_factory = huggingface_hub.set_client_factory
-    except (ImportError, AttributeError) as error:
-        raise StoreError("hf:// needs huggingface_hub in this Python: pip install 'huggingface_hub>=1'") from error
+    # The client's own session waits for ever.
+    hub: Any = huggingface_hub
+    session = hub.get_session()
+    if _uses_httpx(session):
+        hub.set_client_factory(lambda: _timed_httpx(session))
+    else:
+        hub.configure_http_backend(lambda: _timed_requests(session))
+    return hub
 
+
+def _uses_httpx(session: Any) -> bool:
+    return hasattr(session, "event_hooks")
+
+
+def _timed_httpx(original: Any) -> Any:
     def limit(request: Any) -> None:
         request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), TIMEOUT_S)
 
-    # The client's own session waits for ever.
-    session = huggingface_hub.get_session()
-    hooks = {**session.event_hooks, "request": [*session.event_hooks["request"], limit]}
-    set_client_factory(lambda: type(session)(event_hooks=hooks, follow_redirects=True))
-    return huggingface_hub
+    hooks = {**original.event_hooks, "request": [*original.event_hooks["request"], limit]}
+    return type(original)(event_hooks=hooks, follow_redirects=True)
+
+
+def _timed_requests(original: Any) -> Any:
+    session = copy.copy(original)
+    send = session.send
+    session.send = lambda request, **options: send(request, **{**options, "timeout": TIMEOUT_S})
+    return session
+
+
+def get(url: str) -> Any:
+    response = library().get_session().get(url, headers=auth_headers())
+    library().utils.hf_raise_for_status(response)
+    return response
+
+
+def post(url: str, body: bytes, content_type: str) -> None:
+    session, headers = library().get_session(), {**auth_headers(), "Content-Type": content_type}
+    response = session.post(url, headers=headers, **{"content" if _uses_httpx(session) else "data": body})
+    library().utils.hf_raise_for_status(response)
+
+
+@contextlib.contextmanager
+def streamed(url: str) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Yields the response to a GET, whatever its status, and its body in chunks."""
+    session = library().get_session()
+    if _uses_httpx(session):
+        with session.stream("GET", url, headers=auth_headers()) as response:
+            if response.status_code >= 400:
+                response.read()
+            yield response, response.iter_bytes(CHUNK)
+    else:
+        with session.get(url, headers=auth_headers(), stream=True) as response:
+            response.raw.enforce_content_length = True  # or urllib3 1.x takes a cut body for a whole one
+            yield response, response.iter_content(CHUNK)
 
 
 def user_token() -> Optional[str]:
@@ -82,9 +138,8 @@ def is_transient(error: BaseException) -> bool:
     status = status_of(error)
     if status is not None:
         return status in (408, 409, 412, 429) or status >= 500
-    # By name, since the client's HTTP library differs between its versions.
     kinds = {kind.__name__ for one in _causes(error) for kind in type(one).__mro__}
-    return bool(kinds & {"TransportError", "DecodingError", "JSONDecodeError", "ConnectionError", "TimeoutError"})
+    return bool(kinds & _PASSING_FAULTS)
 
 
 def asked_wait(error: BaseException) -> float:

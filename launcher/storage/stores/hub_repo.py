@@ -12,17 +12,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from launcher.storage.stores.common import CHUNK, folder_key, join
+from launcher.storage.stores.common import folder_key, join
 from launcher.storage.stores.hub_client import (
     LOG_IN,
     asked_wait,
-    auth_headers,
+    get,
     is_transient,
     library,
     may,
+    post,
     status_of,
+    streamed,
     user_token,
 )
+from launcher.storage.stores.hub_commit import CONTENT_TYPE, Addition, addition_of, commit_body
 from launcher.storage.stores.protocol import StoreError
 from launcher.storage.stores.retry import retrying
 
@@ -77,13 +80,8 @@ class HubRepo:
     def _api(self, verb: str) -> str:
         return f"{self._endpoint}/api/{self._kind}s/{self._repo}/{verb}/{quote(self._revision, safe='')}"
 
-    def _get(self, url: str) -> Any:
-        response = library().get_session().get(url, headers=auth_headers())
-        library().utils.hf_raise_for_status(response)
-        return response
-
     def _whoami(self) -> Any:
-        return self._get(f"{self._endpoint}/api/whoami-v2").json()
+        return get(f"{self._endpoint}/api/whoami-v2").json()
 
     def _means_absent(self, error: Exception) -> bool:
         """Raises where a private repo would have got the same answer."""
@@ -101,7 +99,7 @@ class HubRepo:
 
     def _head(self) -> Optional[str]:
         try:
-            return str(self._get(self._api("revision")).json()["sha"])
+            return str(get(self._api("revision")).json()["sha"])
         except Exception as error:
             if self._means_absent(error):
                 return None
@@ -110,14 +108,14 @@ class HubRepo:
     def _tree(self, folder: str, *, recursive: bool) -> list[Any]:
         url = f"{self._api('tree')}/{quote(folder, safe='')}".rstrip("/") + f"?recursive={str(recursive).lower()}"
         try:
-            page = self._get(url)
+            page = get(url)
         except Exception as error:
             if self._means_absent(error):
                 return []
             raise
         rows = page.json()
         while "next" in page.links:
-            page = self._get(page.links["next"]["url"])
+            page = get(page.links["next"]["url"])
             rows += page.json()
         # The Hub puts a .gitattributes in every repo.
         inside = f"{folder}/" if folder else ""
@@ -133,19 +131,17 @@ class HubRepo:
     def _stream(self, path: str, revision: str) -> Iterator[Optional[Iterator[bytes]]]:
         repo = f"datasets/{self._repo}" if self._kind == "dataset" else self._repo
         url = f"{self._endpoint}/{repo}/resolve/{quote(revision, safe='')}/{quote(path)}"
-        with library().get_session().stream("GET", url, headers=auth_headers()) as response:
-            chunks = response.iter_bytes(CHUNK)
+        with streamed(url) as (response, chunks):
+            absent = False
             try:
-                if response.status_code >= 400:
-                    response.read()
                 library().utils.hf_raise_for_status(response)
             except Exception as error:
                 # A mirror's bare 404 counts only if its listing agrees.
                 bare = response.status_code == 404 and "X-Error-Code" not in response.headers
                 if not (self._means_absent(error) or (bare and not self._files_among([path]))):
                     raise
-                chunks = None
-            yield chunks
+                absent = True
+            yield None if absent else chunks
 
     def _read(self, path: str, revision: str) -> Optional[bytes]:
         with self._stream(path, revision) as chunks:
@@ -163,30 +159,23 @@ class HubRepo:
         head = self._head()
         if head is None:
             self._client().create_repo(self._repo, repo_type=self._kind, private=True, exist_ok=True)
-            head = self._get(self._api("revision")).json()["sha"]
+            head = get(self._api("revision")).json()["sha"]
         return str(head)
 
-    def _staged(self, sources: Mapping[str, Any]) -> list[Any]:
-        """Additions, from paths or bytes, that no longer depend on any file: large ones are sent, the rest is read."""
-        additions = [library().CommitOperationAdd(path, source) for path, source in sources.items()]
-        if additions:
-            # The repo's own .gitignore would silently drop files from the commit.
+    def _staged(self, sources: Mapping[str, Any]) -> list[Addition]:
+        """Sends the large ones among these paths or bytes, and reads the rest."""
+        operations = [library().CommitOperationAdd(path, source) for path, source in sources.items()]
+        if operations:
+            # The repo's own .gitignore would keep files from being sent.
             self._client().preupload_lfs_files(
-                self._repo, additions, repo_type=self._kind, free_memory=False, gitignore_content="# nothing\n"
+                self._repo, operations, repo_type=self._kind, free_memory=True, gitignore_content="# nothing\n"
             )
-        for one in additions:
-            if one._upload_mode == "regular" and isinstance(one.path_or_fileobj, str):
-                with open(one.path_or_fileobj, "rb") as file:
-                    one.path_or_fileobj = file.read()
-                one.upload_info = type(one.upload_info).from_bytes(one.path_or_fileobj)
-            # Or the client leaves out what was unchanged just now, though it may be deleted before we commit.
-            one._remote_oid = None
-        return additions
+        return [addition_of(one) for one in operations]
 
-    def _commit(self, operations: list[Any], title: str, parent: Optional[str] = None) -> None:
-        self._client().create_commit(
-            self._repo, operations, commit_message=title, repo_type=self._kind, parent_commit=parent
-        )
+    def _commit(
+        self, title: str, added: Sequence[Addition] = (), deleted: Sequence[str] = (), parent: Optional[str] = None
+    ) -> None:
+        post(self._api("commit"), commit_body(title, added, deleted, parent), CONTENT_TYPE)
 
     def _wait_turn(self) -> None:
         if self._per_hour > 0:

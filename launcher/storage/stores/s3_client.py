@@ -79,7 +79,9 @@ def _connect(endpoint_url: Optional[str]) -> Any:
             tcp_keepalive=True,
         )
     except (ImportError, TypeError) as error:
-        raise StoreError("S3 needs boto3 1.36 or later in this Python: pip install --upgrade boto3") from error
+        raise StoreError(
+            "S3 needs botocore, the core of boto3, in this Python: pip install 'botocore>=1.36'"
+        ) from error
 
     class KnownDigest(auth.S3SigV4Auth):  # type: ignore[misc]
         """Signs with the digest that the manifest needs anyway, to hash once."""
