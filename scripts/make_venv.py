@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SUPPORTED = "import sys; sys.exit(sys.version_info < (3, 10))"
+REASON_LINES = 40
 
 
 def say(text):
@@ -27,8 +28,14 @@ def works(*command):
 
 
 def run(*command):
-    # Stdout belongs to the command that follows, which may be printing JSON.
-    return subprocess.call(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd=str(ROOT)) == 0
+    """Runs a step quietly, and shows the end of what it printed if it fails."""
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=str(ROOT)
+    )
+    if done.returncode:
+        # Stdout belongs to the command that follows, which may be printing JSON.
+        say("\n".join(done.stdout.decode(errors="replace").splitlines()[-REASON_LINES:]))
+    return done.returncode == 0
 
 
 def create(venv):
@@ -36,7 +43,6 @@ def create(venv):
     python = next((name for name in names if works(name, "-c", SUPPORTED)), None)
     if python is None:
         sys.exit("The launcher needs Python 3.10 or newer. Install one, or name it: PYTHON=/path/to/python3")
-    say("Creating " + str(venv))
     if not run(python, "-m", "venv", "--clear", str(venv)):
         sys.exit("Could not create a virtual environment. On Debian and Ubuntu, install python3-venv.")
 
@@ -50,20 +56,19 @@ def ensure(venv, extras):
     if installed[:1] == [digest] and extras <= set(installed) and os.path.exists(python) and not unfinished.exists():
         return
 
+    extras |= set(installed[1:])
+    target = ".[" + ",".join(sorted(extras)) + "]"
+    say("Installing " + target + " into " + str(venv) + "; the first time takes a few minutes.")
     pip = (python, "-m", "pip")
-    if works(*pip, "--version") or (works(python, "-m", "ensurepip") and works(*pip, "--version")):
-        extras |= set(installed[1:])
-    elif venv.exists() and any(venv.iterdir()) and not (venv / "pyvenv.cfg").exists() and not (venv / "lib").exists():
-        sys.exit(str(venv) + " is not a virtual environment. Move it away.")
-    else:
+    if not (works(*pip, "--version") or (works(python, "-m", "ensurepip") and works(*pip, "--version"))):
+        if venv.exists() and any(venv.iterdir()) and not (venv / "pyvenv.cfg").exists() and not (venv / "lib").exists():
+            sys.exit(str(venv) + " is not a virtual environment. Move it away.")
         create(venv)
 
     # A pip that was killed leaves packages that look installed and lack files.
     repair = ["--ignore-installed"] if unfinished.exists() else []
     # Compiling every module takes longer than the rest of the install, and the tests import a fraction of them.
     lazy = ["--no-compile"] if "dev" in extras else []
-    target = ".[" + ",".join(sorted(extras)) + "]"
-    say("Installing " + target + " into " + str(venv) + "; the first time takes a few minutes.")
     unfinished.touch()
     if not run(*pip, "install", *repair, *lazy, "--constraint", "constraints.txt", "--editable", target):
         sys.exit("The install failed; pip's reason is above. Repeat the command to try again.")

@@ -30,7 +30,7 @@ def install(requirement, tmp_path):
     borrowed, home = tmp_path / "borrowed", tmp_path / "venv"
     borrowed.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "launcher" not in entry.name and entry.name != "hydra_plugins":
+        if "launcher" not in entry.name.replace("submitit_launcher", ""):
             (borrowed / entry.name).symlink_to(entry)
     venv.create(home, symlinks=True)
     [packages] = home.glob("lib/*/site-packages")
@@ -80,6 +80,16 @@ def test_an_install_from_git_trains(tmp_path):
     launcher = install(f"launcher[torch] @ git+file://localhost{repository}", tmp_path)
     result = launch(launcher, tmp_path, "job=pretrain", "job.params.steps=5")
     assert (result["state"], result["metrics"]["step"]) == ("completed", 5)
+
+
+def test_a_failed_set_up_shows_one_line_and_pips_reason(tmp_path):
+    command = [sys.executable, ROOT / "scripts/make_venv.py", tmp_path / "venv", "torch"]
+    env = {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    done = subprocess.run(command, env=env, text=True, capture_output=True)
+    first, *reason, last = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "")
+    assert first.startswith("Installing .[torch]") and "Repeat the command" in last
+    assert any("No matching distribution found for hatchling" in line for line in reason)
 
 
 def python39():
