@@ -1,13 +1,12 @@
 # The keys and their defaults are in launcher/config/schema.py, and described in docs/configuration.md.
 defaults:
   - _self_
+  - hydra/our_plugins
   - cluster: local
   - hardware: auto
   - storage: local
   - mixture: null
   - job: probe
-  - override hydra/launcher: by_executor
-  - override hydra/sweeper: planned
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
   # We print our own help, and these are slow to parse.
@@ -15,6 +14,9 @@ defaults:
   - override hydra/hydra_help: null
 
 hydra:
+  # Empty, so that a value is known to be the user's.
+  run: {dir: ""}
+  sweep: {dir: "", subdir: ""}
   output_subdir: null
   job:
     name: launcher

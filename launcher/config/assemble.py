@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config import edit, submitit_keys
+from launcher.config import edit
 from launcher.config.checkout import fetch_source
 from launcher.config.compose import Composition
 from launcher.config.files import read_map
@@ -61,9 +61,8 @@ class Assembler:
         others = [setting for setting in settings if setting.keys[:2] != PARAMS]
         base, tree, is_default = self._apart_from_params(others, problems)
         notes: list[str] = []
-        if base.launcher.keys or base.launcher.executor:
-            seen = {**tree, "hydra": base.hydra}
-            tree = submitit_keys.apply(seen, base.launcher, settings, self.composition.context, problems, notes)
+        tree = base.with_hydra_keys(tree, settings, self.composition.context, problems, notes)
+        problems += base.settings.in_sweeps if self.composition.multirun else base.settings.in_single_runs
         job_name = (base.choices.get("job") or "script").rpartition("/")[2]
         source = self._source(tree, params, problems)
         script_config = self._script_config(tree, params, source)

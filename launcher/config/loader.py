@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config import edit, submitit_keys
+from launcher.config import edit, hydra_keys, submitit_keys
 from launcher.config.context import Context
 from launcher.config.overrides import Axis, Setting, parse
 from launcher.config.project import read_defaults, with_defaults
@@ -42,11 +42,20 @@ class Base:
     tree: Tree
     choices: dict[str, str | None]
     launcher: submitit_keys.Given
+    settings: hydra_keys.Given
 
     @functools.cached_property
     def hydra(self) -> Tree:
         """The part of Hydra's own config that differs between the points of a sweep."""
         return {"runtime": {"choices": self.choices}}
+
+    def with_hydra_keys(
+        self, tree: Tree, settings: Sequence[Setting], context: Context, problems: list[Problem], notes: list[str]
+    ) -> Tree:
+        """Turn the hydra.* keys into ours. `tree` already holds `settings`."""
+        if self.launcher.keys or self.launcher.executor:
+            tree = submitit_keys.apply({**tree, "hydra": self.hydra}, self.launcher, settings, context, problems, notes)
+        return hydra_keys.apply(tree, self.settings, problems, notes)
 
 
 class Loader(ConfigLoaderImpl):
@@ -150,18 +159,21 @@ class Loader(ConfigLoaderImpl):
                 if "params" in cfg.hydra.sweeper:  # a map whose keys are the user's own
                     cfg.hydra.sweeper.params = cfg.hydra.sweeper.params or {}
                     OmegaConf.set_struct(cfg.hydra.sweeper.params, False)
-                with open_dict(cfg.hydra.launcher):
+                with open_dict(cfg.hydra.launcher), open_dict(cfg.hydra.job.env_set), open_dict(cfg.hydra.callbacks):
                     cfg.hydra.merge_with(_for_sweeper(cfg, self.defaults.values["hydra"]))
                 self._apply_overrides_to_config(self._hydra_values(hydra), cfg)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             cause = str(error) or str(error.__cause__)
             message = " ".join(cause.partition("Config search path:")[0].split())
             raise Refused(Problem("config", mask(message))) from None
-        launcher = _take_launcher(cfg, launcher_keys)
+        except KeyError as error:  # Hydra reads these variables as it composes
+            raise Refused(Problem("hydra.job.env_copy", f"{error.args[0]} is not set. Export it.")) from None
+        own = hydra_keys.take(cfg.hydra)
+        launcher = _take_launcher(cfg, launcher_keys, own.job_name)
         tree = OmegaConf.to_container(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
         typed = [setting.key for setting in settings if self.is_group(setting.key, setting.value)]
         choices = cast(dict[str, str | None], OmegaConf.to_container(cfg.hydra.runtime.choices))
-        return cfg, Base(with_defaults(cast(Tree, tree), self.defaults, typed), choices, launcher)
+        return cfg, Base(with_defaults(cast(Tree, tree), self.defaults, typed), choices, launcher, own)
 
     def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:
         """The stock submitit options give only their class, so that every key that is set was set by the user."""
@@ -198,7 +210,8 @@ class Loader(ConfigLoaderImpl):
                 tree = tree if self.is_group(setting.key, setting.value) else edit.apply(tree, setting, beside=True)
             except Refused:
                 continue
-        tree = submitit_keys.apply(tree, base.launcher, settings, Context(cfg.hydra), [], [])
+        tree = base.with_hydra_keys(tree, settings, Context(cfg.hydra), [], [])
+        tree = {key: value for key, value in tree.items() if key != "hydra"}
         with open_dict(cfg):
             for key, value in merge(DEFAULTS, plain(tree)).items():
                 try:
@@ -221,9 +234,10 @@ def _for_sweeper(cfg: DictConfig, written: Any) -> Any:
     return written
 
 
-def _take_launcher(cfg: DictConfig, overrides: Sequence[str]) -> submitit_keys.Given:
+def _take_launcher(cfg: DictConfig, overrides: Sequence[str], job_name: str | None) -> submitit_keys.Given:
     """Move hydra.launcher's keys out of `cfg`, and put our launcher in the place of a stock submitit one."""
     keys = cast(Tree, OmegaConf.to_container(cfg.hydra.launcher)) if cfg.hydra.get("launcher") else {}
+    is_from_file = bool(keys.keys() - {"_target_"})
     tree = {"hydra": {"launcher": keys}}
     for setting in first_point(map(parse, overrides)):
         tree = edit.apply(tree, setting)
@@ -234,7 +248,9 @@ def _take_launcher(cfg: DictConfig, overrides: Sequence[str]) -> submitit_keys.G
         cfg.hydra.launcher = {**plain(keys), "_target_": target}
         return submitit_keys.Given()
     cfg.hydra.launcher = {"_target_": _BY_EXECUTOR if executor else target}
-    return submitit_keys.Given(executor, keys)
+    if job_name and executor == "slurm" and keys.get("name") in (None, "${hydra.job.name}"):
+        keys["name"] = job_name
+    return submitit_keys.Given(executor, keys, is_from_file)
 
 
 def _can_hold(text: str) -> bool:

@@ -68,7 +68,7 @@ num_tasks_per_node: ${num_nodes}
 max_runtime: 00:03:45:00
 account: 0123
 partition: a,b
-timeouts: {a: 4:00:00}
+timeouts: {a: 4:00:00, "b,c": 2:00:00}
 ssh_tunnel: {host: login, user: me, port: 22, identity: "", job_dir: "/home/${.user}", shell: bash}
 containers: {asr: /images/nemo.sqsh}
 mounts: ["/lustre/${ssh_tunnel.user}:/data"]
@@ -82,7 +82,7 @@ mount_x: /a:/b
             "executor": "slurm",
             "account": "0123",
             "partition": ["a", "b"],
-            "timeouts": {"a": "4:00:00"},
+            "timeouts": {"a": "4:00:00", "b": "2:00:00", "c": "2:00:00"},
             "ssh_tunnel": {"host": "login", "user": "me", "port": 22, "job_dir": "/home/me"},
             "containers": {"asr": "/images/nemo.sqsh"},
             "mounts": ["/lustre/me:/data"],

@@ -28,7 +28,11 @@ def build(run: Tree, notes: list[Note]) -> Tree:
         cluster["account"] = source.text(run, "account", notes)
         cluster["partition"] = partitions[0] if len(partitions) == 1 else partitions
         cluster["job_name_prefix"] = source.text(run, "job_name_prefix", notes)
-        cluster["timeouts"] = source.mapping(run, "timeouts", notes)
+        cluster["timeouts"] = {
+            name.strip(): limit
+            for names, limit in source.mapping(run, "timeouts", notes).items()
+            for name in names.split(",")  # a limit stands under the very text of `partition`, which may name several
+        }
     if "ssh_tunnel" not in ignored:
         cluster["ssh_tunnel"] = _tunnel(run, notes)
     cluster["containers"] = source.mapping(run, "containers", notes)
