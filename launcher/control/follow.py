@@ -11,6 +11,7 @@ from launcher.control import stored
 from launcher.executors import pool
 from launcher.runs import states
 from launcher.runs.status import RunStatus
+from launcher.transport.calls import is_denied
 
 _SLOWEST_S = 0.5
 _SLOWEST_REMOTE_S = 2.0
@@ -44,6 +45,7 @@ def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
             runs[index] = run
             if (
                 run.state != states.UNKNOWN
+                or is_denied(run.tunnel)
                 or time.monotonic() - out_of_reach.setdefault(index, time.monotonic()) > _PATIENCE_S
             ):
                 out_of_reach.pop(index, None)

@@ -22,6 +22,7 @@ _RECONNECT_S = 5.0
 _open: "dict[Tunnel, Connection]" = {}
 _tried: set[Tunnel] = set()
 _down: dict[Tunnel, tuple[float, OSError]] = {}
+_denied: dict[tuple[object, ...], OSError] = {}  # by login, which several tunnels may share
 _variables: dict[Tunnel, dict[str, str]] = defaultdict(dict)
 
 
@@ -50,16 +51,30 @@ def forward(tunnel: Optional[Tunnel], names: Iterable[str]) -> None:
         _variables[tunnel].update({name: os.environ[name] for name in names if os.environ.get(name)})
 
 
+def is_denied(tunnel: Optional[Tunnel]) -> bool:
+    """Whether its login was refused, after which this process does not try it again."""
+    return tunnel is not None and _login(tunnel) in _denied
+
+
+def _login(tunnel: Tunnel) -> tuple[object, ...]:
+    return tunnel.host, tunnel.user, tunnel.port, tunnel.identity, tunnel.options
+
+
 def _connect(tunnel: Tunnel) -> "Connection":
     if tunnel not in _open:
-        from launcher.transport.ssh import Connection
+        from launcher.transport.ssh import Connection, Denied
 
+        if is_denied(tunnel):
+            raise _denied[_login(tunnel)]
         if tunnel in _down and time.monotonic() < _down[tunnel][0]:
             raise _down[tunnel][1]
         first = tunnel not in _tried  # a command asks for a password once at most
         _tried.add(tunnel)
         try:
             _open[tunnel] = Connection(tunnel, may_prompt=first)
+        except Denied as error:
+            _denied[_login(tunnel)] = error
+            raise
         except OSError as error:
             _down[tunnel] = time.monotonic() + _RECONNECT_S, error
             raise

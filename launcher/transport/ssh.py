@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import select
 import shlex
 import signal
@@ -37,10 +38,21 @@ serve(requests)
 # ssh takes the first value that it meets, so the user's own options come before these.
 _DEFAULTS = {"ConnectTimeout": ("none", "20"), "ServerAliveInterval": ("0", "15")}
 _SILENT_LOGIN_S = 60
+# A bare "Permission denied" may be a firewall's or a file's. That of a login goes on to list the methods.
+_DENIALS = re.compile(
+    r"Permission denied(?: \(|, please)|Too many authentication failures|Authentication failed"
+    r"|No supported authentication methods|Host key verification failed|(?:account|password) has expired"
+    r"|account (?:is|has been) (?:temporarily )?locked",
+    re.IGNORECASE,
+)
 
 
 class Unreachable(OSError):
     pass
+
+
+class Denied(Unreachable):
+    """The login or the host's key was refused. Trying again cannot help, and may get the account locked."""
 
 
 class Connection:
@@ -106,7 +118,7 @@ class Connection:
                 raise Unreachable(f"{self._host} did not answer within {_SILENT_LOGIN_S} s")
             data = os.read(self._output.fileno(), 1 << 16)
             if not data:
-                raise self._broken("cannot reach {}")
+                raise self._broken("cannot reach {}", at_login=True)
             seen = seen[-1000:] + data
 
     def _send(self, data: bytes) -> None:
@@ -116,7 +128,7 @@ class Connection:
         except OSError:
             raise self._broken("the connection to {} broke") from None
 
-    def _broken(self, what: str) -> Unreachable:
+    def _broken(self, what: str, *, at_login: bool = False) -> Unreachable:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._ssh.wait(5)
         self._errors.seek(0)
@@ -124,9 +136,10 @@ class Connection:
         said = " ".join([line.strip() for line in lines if line.strip()][-3:]).rstrip(".")
         if self._ssh.returncode in (126, 127):
             return Unreachable(f"{self._host} has no such Python: {said}. Name one with cluster.python")
-        asks = not self._prompts and any(words in said for words in ("Permission denied", "Host key verification"))
+        is_denied = at_login and any(map(_DENIALS.search, lines))
+        asks = is_denied and not self._prompts
         fix = f". ssh could ask nothing here: run the command once from a terminal, or check `ssh {self._host}`" * asks
-        return Unreachable(f"{what.format(self._host)}{': ' + said if said else ''}{fix}")
+        return (Denied if is_denied else Unreachable)(f"{what.format(self._host)}{': ' + said if said else ''}{fix}")
 
 
 def ssh_command(tunnel: Tunnel, *, prompts: bool) -> list[str]:

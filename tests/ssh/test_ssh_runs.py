@@ -134,6 +134,19 @@ def test_failures_to_log_in_are_quick_and_clear(ssh, tmp_path):
     assert detached.returncode == 2 and "Permission denied" in message and "from a terminal" in message
 
 
+def test_a_refused_login_is_not_tried_again(ssh):
+    (run,) = ssh.json("cluster=far", ssh.job(GATED, suffix=".sh"), "--detach")
+    started(run)
+    following = ssh.start("logs", "-f")
+    assert following.stdout.readline() == "up in attempt 1\n"
+    tries = ssh.wire / "tries"
+    ssh.wrap_ssh(f'echo >>{tries}; set -- -l nobody "$@"')
+    ssh.disconnect()
+    following.communicate(timeout=30)
+    Path(run["dir"], "gate").touch()
+    assert tries.read_text() == "\n"
+
+
 def test_commands_share_one_login(ssh):
     logins = ssh.wire / "logins"
     ssh.options[2:] = ["-o", "ControlPersist=20", "-o", "PermitLocalCommand=yes", "-o", f"LocalCommand=echo >>{logins}"]
