@@ -12,7 +12,6 @@ from launcher.runs.spec import RunSpec
 from launcher.worker.values import Values, fill_text
 
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _PORTS = range(20000, 32000)  # below the ports that the kernel hands to outgoing connections
 
 
@@ -36,8 +35,6 @@ def job_variables(
             changes.update(RANK="0", LOCAL_RANK="0")
     changes.update({name: fill_text(value, values) for name, value in spec.environment.values.items()})
     changes.update({name: inherited.get(source) or None for name, source in spec.environment.forwarded.items()})
-    if spec.resources.gpus and all(changes.get(name, inherited.get(name)) is None for name in ALLOCATOR_SETTINGS):
-        changes["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     for name, value in values.items():
         variable = f"LAUNCHER_{'RUN_' if name in ('id', 'dir', 'hash') else ''}{re.sub('[.-]', '_', name).upper()}"
         changes[variable] = None if value is None else str(value)

@@ -86,11 +86,11 @@ def test_the_preset_fills_what_the_driver_does_not_tell(plan):
         assert plan(shown, machine=having(name, None, None)).runs[0].program.params["x"] == text
 
 
-def test_the_allocator_default_gives_way(plan):
+def test_no_allocator_option_is_set_unasked(plan):
     def setting(*overrides, **inherited):
         spec = plan("hardware=t4", *overrides).runs[0]
         return job_variables(spec, {}, None, inherited).get("PYTORCH_CUDA_ALLOC_CONF")
 
-    assert setting() == "expandable_segments:True"
+    assert setting() is None
     assert setting("job.env.PYTORCH_CUDA_ALLOC_CONF=mine") == "mine"
     assert setting("hardware.gpus=0") is setting(PYTORCH_ALLOC_CONF="x") is setting(PYTORCH_CUDA_ALLOC_CONF="") is None
