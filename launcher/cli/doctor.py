@@ -65,7 +65,7 @@ def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
     yield "memory", text.size(machine.memory_bytes)
     small = machine.shm_bytes is not None and machine.shm_bytes < _SMALL_SHM
     yield "/dev/shm", text.size(machine.shm_bytes) + " (so small that loader workers may die of a bus error)" * small
-    yield "driver", machine.driver or "no NVIDIA driver answers"
+    yield "driver", machine.driver or "no NVIDIA or AMD driver answers"
     if machine.visible is not None:
         yield "visible", f"CUDA_VISIBLE_DEVICES={machine.visible}"
     for gpu in machine.gpus:

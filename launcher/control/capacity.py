@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.hardware.facts import Machine
-from launcher.hardware.gpus import match_device
+from launcher.hardware.gpus import interface, match_device
 from launcher.runs.spec import Cluster, Resources
 
 _GIB = 2**30
@@ -32,6 +32,11 @@ def misfits(need: Resources, cluster: Cluster, machine: Machine) -> Iterator[tup
 
 
 def cautions(need: Resources, cluster: Cluster, machine: Machine) -> Iterator[str]:
+    if not (need.gpus or machine.driver or machine.visible is not None) and interface() in ("nvidia", "wsl"):
+        yield (
+            f"{machine.host} seems to have GPUs, but no driver lists them, so runs get no lease and may meet on one. "
+            "To lease them, and to use them in a container, name them: cluster.devices=[0,1] hardware.gpus=1."
+        )
     if not (need.gpus and need.vram_bytes):
         return
     for gpu in filter(None, (match_device(device, machine.gpus) for device in cluster.devices)):

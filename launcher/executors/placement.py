@@ -30,6 +30,7 @@ class Placer:
         self.leases = Leases()
         self._cpus, self._memory = usable_cpus(), usable_memory()
         self._gpus: Optional[tuple[Gpu, ...]] = None
+        self._no_gpus: Optional[dict[str, str]] = None  # the variables of a run that has none
         self._busy: dict[str, tuple[float, str]] = {}  # when a card was seen in use, and how to say so
         # Inside a Slurm allocation, CPU 0 and an unidentified GPU 0 are that allocation's own.
         self._scope = "".join(f"job{job}-" for job in [os.environ.get("SLURM_JOB_ID")] if job)
@@ -52,7 +53,9 @@ class Placer:
             lease = self.leases.acquire([f"{self._scope}cpu-{index}" for index in range(slots or self._cpus)], count)
         if lease is None:
             return None
-        return Placement(variables=device_env((), os.environ), threads=threads, locks=lease.fds), lease
+        if self._no_gpus is None:
+            self._no_gpus = device_env((), os.environ)
+        return Placement(variables=dict(self._no_gpus), threads=threads, locks=lease.fds), lease
 
     def _on_gpus(self, spec: Demand) -> Optional[tuple[Placement, Lease]]:
         if self._gpus is None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Optional
 
+from launcher.hardware import amd
 from launcher.hardware.facts import Gpu
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
@@ -13,6 +14,18 @@ ORDER, BUS_ORDER = "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
 
 # What the driver's own reservation and a desktop hold on a card that nobody trains on.
 IDLE_BYTES, IDLE_SHARE = 2**30, 0.02
+# The first of these files that exists says how a job reaches its GPUs. `dri` is any other maker's, such as Intel's.
+_INTERFACES = {"nvidiactl": "nvidia", "nvhost-gpu": "nvidia", "dxg": "wsl", "kfd": "rocm", "dri": "dri"}
+
+
+def interface() -> Optional[str]:
+    """nvidia, wsl, rocm or dri, whether or not the driver answers us. None on a machine without GPUs."""
+    return next((kind for name, kind in _INTERFACES.items() if os.path.exists(f"{amd.ROOT}/dev/{name}")), None)
+
+
+def has_unmanaged_gpus(env: Mapping[str, str]) -> bool:
+    """Whether there may be GPUs that we cannot list, but that an empty CUDA_VISIBLE_DEVICES would hide."""
+    return interface() in ("nvidia", "wsl", "rocm") and find_gpus(env) == (None, ())
 
 
 def visible_devices(env: Mapping[str, str]) -> Optional[str]:
@@ -26,6 +39,8 @@ def find_gpus(env: Mapping[str, str]) -> tuple[Optional[str], tuple[Gpu, ...]]:
     with nvml_session() as nvml:
         driver = answer(nvml.nvmlSystemGetDriverVersion) if nvml else None
         count = answer(nvml.nvmlDeviceGetCount) if driver else None
+        if not count and interface() == "rocm" and (found := _amd_gpus(env)):
+            return found
         if count is None:
             return None, tuple(Gpu(id=device) for device in _listed(visible_devices(env) or ""))
         cards = {str(index): _devices_of_card(nvml, index) for index in range(count)}
@@ -46,36 +61,62 @@ def held_memory(gpu: Gpu) -> Optional[int]:
     """Bytes in use, if more than an idle card or a desktop would hold, else 0. None if that cannot be known."""
     if gpu.uuid is None:
         return None
-    with nvml_session() as nvml:
-        handle = answer(nvml.nvmlDeviceGetHandleByUUID, gpu.uuid) if nvml else None
-        memory = None if handle is None else answer(nvml.nvmlDeviceGetMemoryInfo, handle)
-    if memory is None or not memory.total:
+    used, total = amd.memory_of(gpu.uuid) or _nvidia_memory(gpu.uuid) or (0, 0)
+    if not total:
         return None
-    return int(memory.used) if memory.used > IDLE_BYTES + IDLE_SHARE * memory.total else 0
+    return used if used > IDLE_BYTES + IDLE_SHARE * total else 0
 
 
 def device_env(ids: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that show a job exactly these devices. With no ids they are empty, which hides every GPU."""
+    """The variables that show a job exactly these devices. With no ids, they hide the GPUs that we manage."""
+    if not ids and has_unmanaged_gpus(env):
+        return {}
     listed = ",".join(ids)
-    variable = _restricting_variable(env)
+    variable, is_rocm = _restricting_variable(env), interface() == "rocm"
+    values: dict[str, str] = {}
     if variable == ROCR:
         # ROCm applies this one first, and counts the others within what it leaves.
-        return {ROCR: listed, CUDA: ",".join(str(position) for position in range(len(ids)))}
-    values = {CUDA: listed}
-    if HIP in env:
-        values[HIP] = listed  # on ROCm it wins over CUDA's
-    if variable is None and any(device.isdigit() for device in ids):
+        values = {ROCR: listed}
+        listed = ",".join(str(position) for position in range(len(ids)))
+    values[CUDA] = listed
+    if HIP in env or is_rocm:
+        values[HIP] = listed  # on ROCm it wins over CUDA's, and some libraries insist that the two agree
+    if variable is None and not is_rocm and any(device.isdigit() for device in ids):
         # Our indices are NVML's, in bus order. Inherited ones keep the order that their owner meant.
         values[ORDER] = BUS_ORDER
     return values
 
 
 def _restricting_variable(env: Mapping[str, str]) -> Optional[str]:
-    if CUDA in env:
-        return CUDA
-    rocm = next((name for name in (HIP, ROCR) if name in env), None)
     # Schedulers export ROCm's variables on NVIDIA nodes too, where they mean nothing.
-    return rocm if rocm and not os.path.exists("/dev/nvidiactl") else None
+    names = {"nvidia": (CUDA,), "rocm": (HIP, CUDA, ROCR)}.get(interface() or "", (CUDA, HIP, ROCR))
+    return next((name for name in names if name in env), None)
+
+
+def _amd_gpus(env: Mapping[str, str]) -> Optional[tuple[str, tuple[Gpu, ...]]]:
+    """None where there is no card to lease. Built-in graphics count only if an inherited list names them."""
+    cards, variable = amd.find_cards(), _restricting_variable(env)
+    gpus = [card.gpu for card in cards if variable or not card.is_built_in]
+    if not gpus:
+        return None
+    if ROCR in env and variable != ROCR:  # the other lists count within what this one leaves
+        gpus = [replace(gpu, id=str(index)) for index, gpu in enumerate(_named(env[ROCR], gpus))]
+    return amd.driver_version(), tuple(_named(env[variable], gpus) if variable else gpus)
+
+
+def _named(text: str, gpus: Sequence[Gpu]) -> Iterator[Gpu]:
+    for device in _listed(text):
+        gpu = match_device(device, gpus)
+        if gpu is None:
+            return
+        yield replace(gpu, id=device)
+
+
+def _nvidia_memory(uuid: str) -> Optional[tuple[int, int]]:
+    with nvml_session() as nvml:
+        handle = answer(nvml.nvmlDeviceGetHandleByUUID, uuid) if nvml else None
+        memory = None if handle is None else answer(nvml.nvmlDeviceGetMemoryInfo, handle)
+    return (int(memory.used), int(memory.total)) if memory is not None and memory.total else None
 
 
 def _listed(text: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shlex
 
 from launcher.config import schema
 from launcher.plan.paths import expand_home
@@ -15,6 +16,17 @@ _SQUASHED = (".sqsh", ".squashfs")
 _FILES = (".sif", ".simg", *_SQUASHED)
 _DOCKER = "docker://"
 _APPTAINER_SOURCE = re.compile(r"[a-z-]+://|(docker|oci)-(archive|daemon):")
+_ARGS = "cluster.container_args"
+# Options that would replace ours, and what to do instead.
+_OURS = {
+    "--name": "The launcher names the container, so that it can remove it.",
+    "--detach": "To return at once, give --detach to the launcher itself.",
+    "-d": "To return at once, give --detach to the launcher itself.",
+    "--entrypoint": "Use job.command.",
+    "--container-image": "Use job.container.",
+    "--container-mounts": "Use cluster.mounts.",
+    "--export": "Use cluster.env_vars.",
+}
 
 
 def build_container(
@@ -43,7 +55,36 @@ def build_container(
             image = re.sub(r"^([^/]*[.:][^/]*)/", r"\1#", image)  # Enroot writes REGISTRY#IMAGE
     elif not is_path and not _APPTAINER_SOURCE.match(image):
         image = _DOCKER + image.replace("#", "/")
-    return Container(image.replace("#", "/") if runtime in ("podman", "docker") else image, runtime)
+    return Container(
+        image.replace("#", "/") if runtime in ("podman", "docker") else image, runtime, _args(report, cluster)
+    )
+
+
+def note_unused_args(report: Report, cluster: schema.Cluster) -> None:
+    """No refusal, because one cluster's file serves jobs with and without a container."""
+    if cluster.container_args:
+        report.notes.append(f"{_ARGS} is not used, because job.container is not set.")
+
+
+def _args(report: Report, cluster: schema.Cluster) -> tuple[str, ...]:
+    """A text is split as a shell would. A list's items are single words."""
+    given = cluster.container_args or []
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        report.refuse(_ARGS, f"cannot be split into words: {str(error).lower()}. Mend the quotes, or give a list.")
+        return ()
+    for before, word in zip(["", *words], words, strict=False):
+        option = word.partition("=")[0]
+        if "${run:" in word:
+            report.refuse(_ARGS, f"{word!r} cannot hold a run's values. Give fixed options.")
+        elif option in _OURS:
+            report.refuse(_ARGS, f"{option} would undo how the launcher starts the job. {_OURS[option]}")
+        elif word.startswith("-") and " " in option:
+            report.refuse(_ARGS, f"{word!r} would be passed as one word. Make it two items, or join them with =.")
+        elif not word.startswith("-") and (not before.startswith("-") or "=" in before):
+            report.refuse(_ARGS, f"{word!r} is neither an option nor an option's value. Write --option=value.")
+    return tuple(words)
 
 
 def _suited(image: str) -> tuple[str, ...]:

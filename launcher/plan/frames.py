@@ -10,7 +10,7 @@ from launcher.config.check import check
 from launcher.config.interpolate import Resolver
 from launcher.config.values import BROKEN, Tree, as_text, section
 from launcher.plan import cloud, formats, identity, slurm, tunnel
-from launcher.plan.container import build_container
+from launcher.plan.container import build_container, note_unused_args
 from launcher.plan.environment import build_environment
 from launcher.plan.paths import Paths, Scan, build_mounts, expand_home
 from launcher.plan.program import KINDS, build_program, build_snapshot
@@ -119,6 +119,8 @@ class Frames:
         base, container = home if is_far else project, None
         if job.container:
             container = build_container(report, job.container, cluster, site.machine.runtimes, home, base)
+        else:
+            note_unused_args(report, cluster)
         mounts = self._shared(build_mounts, report, entries, home, base, container and container.runtime)
         return Paths(mounts, home, tuple(job.unchecked), project, is_far, container is not None), container
 

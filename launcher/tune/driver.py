@@ -8,7 +8,7 @@ from functools import partial
 from typing import Optional
 
 from launcher.executors.slurm.batch import spreading
-from launcher.hardware.gpus import device_env, find_gpus
+from launcher.hardware.gpus import CUDA, HIP, ORDER, ROCR, find_gpus
 from launcher.hardware.limits import usable_cpus
 from launcher.runs import records
 from launcher.runs.folder import RunFolder
@@ -70,7 +70,8 @@ def _bench() -> Bench:
         placement = replace(placement, slurm_job_id=attempt.slurm_job_id, master_addr=master_addr, spread=spread)
         cpus = int(env.get("SLURM_CPUS_ON_NODE", 0))
     else:  # a container does not inherit them
-        placement = replace(placement, variables=device_env(attempt.devices, env))
+        leased = {name: env[name] for name in (CUDA, HIP, ROCR, ORDER) if name in env}
+        placement = replace(placement, variables=leased)
     uuids = tuple(gpu.uuid for gpu in find_gpus(env)[1] if gpu.uuid) if attempt.devices else ()
     cpus = min(filter(None, [cpus, usable_cpus()]))
     return Bench(job, folder, launch, placement, uuids, cpus, lambda: bool(caught) or os.path.exists(stop_file))

@@ -1,6 +1,9 @@
 """Each container runtime's command line."""
 
+import functools
 import os
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Optional
@@ -8,9 +11,14 @@ from typing import Optional
 from launcher.runs.spec import Mount
 
 ENGINES = ("podman", "docker")  # they keep a container, under a name, until it is removed
+PROXIES = tuple(
+    name for kind in ("http", "https", "ftp", "all", "no") for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")
+)
+WSL_DRIVERS = "/usr/lib/wsl"
 _SHELL = "/bin/sh"
+_ASK_DOCKER_S = 20
 # Enroot reads these from the environment of the step.
-_FOR_ENROOT = ("PATH", "HOME", "USER", "XDG_", "ENROOT_", "MELLANOX_")
+_FOR_ENROOT = ("PATH", "HOME", "USER", "XDG_", "ENROOT_", "MELLANOX_", *PROXIES)
 
 
 @dataclass(frozen=True)
@@ -21,15 +29,17 @@ class Request:
     workdir: str
     binds: Sequence[Mount]
     variables: Sequence[str]  # names only: the values are in the client's environment
-    driver: Optional[str] = None  # nvidia or rocm, if the job has GPUs and the machine a driver
-    gpus: Sequence[str] = ()  # as the driver names them
+    driver: Optional[str] = None  # the machine's `gpus.interface()`, if the job has GPUs
+    gpus: Sequence[str] = ()  # NVIDIA's as the driver names them, AMD's as /dev/dri does
+    args: Sequence[str] = ()  # the user's own, which come after ours and so win
+    ranks: int = 1  # how many processes Pyxis starts in the container
 
 
 def start_shell(request: Request, env: Mapping[str, str]) -> list[str]:
     """The words that start the image's shell, to be followed by its arguments."""
     if request.runtime in ENGINES:
         return _engine(request, env)
-    return _pyxis(request, env) if request.runtime == "pyxis" else _apptainer(request)
+    return _pyxis(request, env) if request.runtime == "pyxis" else _apptainer(request, env)
 
 
 def client_prefix(runtime: str) -> str:
@@ -46,14 +56,22 @@ def refusal(runtime: str, binds: Sequence[Mount]) -> Optional[str]:
     return None
 
 
-def _apptainer(request: Request) -> list[str]:
+def _apptainer(request: Request, env: Mapping[str, str]) -> list[str]:
     # Without --no-eval the values of variables are evaluated as shell.
     words = [request.runtime, "exec", "--cleanenv", "--no-eval", "--no-home", f"--pwd={request.workdir}"]
-    if request.driver:
-        words.append("--nv" if request.driver == "nvidia" else "--rocm")
-    if not os.path.isdir(request.image) and _cannot_mount_images():
-        words.append("--unsquash")
-    return [*words, *map(_mount, request.binds), request.image, _SHELL]
+    if request.driver in ("nvidia", "wsl", "rocm"):
+        words.append("--rocm" if request.driver == "rocm" else "--nv")
+    if request.driver == "wsl":  # the libraries that --nv binds load the driver from here
+        words.append(_mount(Mount(WSL_DRIVERS, WSL_DRIVERS, read_only=True)))
+    if not os.path.isdir(request.image) and _cannot_mount_images() and _is_apptainer(request.runtime, env):
+        words.append("--unsquash")  # SingularityCE has no such flag, and unpacks by itself
+    return [*words, *map(_mount, request.binds), *request.args, request.image, _SHELL]
+
+
+def _is_apptainer(runtime: str, env: Mapping[str, str]) -> bool:
+    """Apptainer also installs a link named singularity."""
+    program = os.path.realpath(shutil.which(runtime, path=env.get("PATH", "")) or runtime)
+    return "apptainer" in (runtime, os.path.basename(program))
 
 
 def _cannot_mount_images() -> bool:
@@ -67,34 +85,58 @@ def _engine(request: Request, env: Mapping[str, str]) -> list[str]:
     user = f"--user={os.getuid()}:{os.getgid()}"
     if request.runtime == "podman":
         words += ["--http-proxy=false", user, *(["--userns=keep-id", "--group-add=keep-groups"] if os.getuid() else [])]
-    elif "/run/user/" in env.get("DOCKER_HOST", ""):
+    elif "/run/user/" in env.get("DOCKER_HOST", "") or _is_rootless(frozenset(env.items())):
         words.append("--user=0:0")  # a rootless daemon's root is the user
     else:
         words += [user, *(f"--group-add={group}" for group in sorted(set(os.getgroups()) - {os.getgid()}))]
-    if request.driver == "rocm":
-        words += ["--device=/dev/kfd", "--device=/dev/dri"]
-    elif request.driver and request.runtime == "podman":
-        words += [f"--device=nvidia.com/gpu={gpu}" for gpu in request.gpus]
-    elif request.driver:
-        words.append(f'--gpus="device={",".join(request.gpus)}"')
-    words += [f"--workdir={request.workdir}", *map(_mount, request.binds)]
-    return [*words, *(f"--env={name}" for name in request.variables), f"--entrypoint={_SHELL}", request.image]
+    words += [*_engine_devices(request), f"--workdir={request.workdir}", *map(_mount, request.binds)]
+    words += [f"--env={name}" for name in request.variables]
+    return [*words, *request.args, f"--entrypoint={_SHELL}", request.image]
+
+
+def _engine_devices(request: Request) -> list[str]:
+    if request.driver in ("rocm", "dri"):
+        nodes = [f"dri/{gpu}" for gpu in request.gpus] or ["dri"]
+        return [f"--device=/dev/{node}" for node in ["kfd"] * (request.driver == "rocm") + nodes]
+    if request.driver == "wsl":  # its driver cannot hand over single cards
+        return ["--device=nvidia.com/gpu=all" if request.runtime == "podman" else "--gpus=all"]
+    if request.runtime == "podman":
+        return [f"--device=nvidia.com/gpu={gpu}" for gpu in request.gpus]
+    return [f'--gpus="device={",".join(request.gpus)}"'] if request.driver else []
+
+
+@functools.cache
+def _is_rootless(env: frozenset[tuple[str, str]]) -> bool:
+    """Asks Docker's daemon, since a variable, a context or the client's config may have chosen it."""
+    command = ["docker", "info", "--format={{.SecurityOptions}}"]
+    try:
+        done = subprocess.run(
+            command, env=dict(env), stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_DOCKER_S
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False  # `docker run` will say what is wrong
+    return b"name=rootless" in done.stdout
 
 
 def _pyxis(request: Request, env: Mapping[str, str]) -> list[str]:
-    """A step of one task on this node, beside the step that supervises it."""
+    """A step on this node, beside the step that supervises it."""
     node = [f"--nodelist={env['SLURMD_NODENAME']}"] if "SLURMD_NODENAME" in env else []
     cpus = [f"--cpus-per-task={env['SLURM_CPUS_PER_TASK']}"] if "SLURM_CPUS_PER_TASK" in env else []
     mounts = (f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in request.binds)
     exported = [*request.variables, *sorted(name for name in env if name.startswith(_FOR_ENROOT))]
+    tasks = [f"--ntasks={request.ranks}", f"--ntasks-per-node={request.ranks}"]
+    if request.ranks > 1:
+        tasks += ["--kill-on-bad-exit=1", "--wait=0", "--gpu-bind=none"]  # each rank picks its GPU by LOCAL_RANK
     return [
-        *("srun", "--overlap", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--cpu-bind=none", *node, *cpus),
+        *("srun", "--overlap", "--nodes=1", *tasks, "--cpu-bind=none", *node, *cpus),
         "--mem=0",  # the job's memory, all of which the supervising step has already claimed
         f"--export={','.join(exported)}",
         f"--container-image={request.image}",
         f"--container-mounts={','.join(mounts)}",
         f"--container-workdir={request.workdir}",
-        *("--no-container-mount-home", "--no-container-remap-root", "--no-container-entrypoint", _SHELL),
+        *("--no-container-mount-home", "--no-container-remap-root", "--no-container-entrypoint"),
+        *request.args,
+        _SHELL,
     ]
 
 

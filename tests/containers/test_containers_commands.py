@@ -14,15 +14,15 @@ from launcher.worker.builtin import bundle_for
 BINDS = [Mount("/lustre/data", "/data", read_only=True), Mount("/runs/a", "/runs/a")]
 
 
-def enclosed(runtime, variables, *, gpus=0, binds=BINDS, inherited=None, slurm=None):
+def enclosed(runtime, variables, *, gpus=0, binds=BINDS, inherited=None, slurm=None, args=()):
     spec = RunSpec("n", "/runs", "a", "0", {}, Program("command", ("train",), "/code"))
-    spec = replace(spec, container=Container("image", runtime), resources=Resources(gpus=gpus), slurm=slurm)
-    return container.enclose(spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {})
+    spec = replace(spec, container=Container("image", runtime, args), resources=Resources(gpus=gpus), slurm=slurm)
+    return container.enclose(spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {"PATH": "/client"})
 
 
 @pytest.fixture
 def nvidia(monkeypatch):
-    monkeypatch.setattr(container, "_driver", lambda: "nvidia")
+    monkeypatch.setattr(container, "interface", lambda: "nvidia")
     monkeypatch.setattr("launcher.hardware.gpus.answer", lambda *_: None)
 
 
@@ -84,3 +84,52 @@ def test_a_built_in_job_gets_the_bundle_only_under_another_python(tmp_path):
     bundle = bundle_for(replace(spec, program=replace(program, python="python3")), install=True)
     command = [sys.executable, "-S", "-c", "import launcher.jobs.probe"]
     subprocess.run(command, cwd=tmp_path, env={"PYTHONPATH": bundle}, check=True)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "flag"),
+    [
+        ("docker", "--gpus=all"),
+        ("podman", "--device=nvidia.com/gpu=all"),
+        ("apptainer", "--mount=type=bind,source=/usr/lib/wsl,destination=/usr/lib/wsl,readonly"),
+    ],
+)
+def test_wsl_attaches_all_cards_and_keeps_their_numbers(tmp_path, monkeypatch, runtime, flag):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/dxg").touch()
+    monkeypatch.setattr("launcher.hardware.amd.ROOT", str(tmp_path))
+    argv, env = enclosed(runtime, {"CUDA_VISIBLE_DEVICES": "1"}, gpus=1)
+    assert flag in argv
+    assert env[f"{runtimes.client_prefix(runtime)}LAUNCHER_ENV_CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_dockers_daemon_is_asked_whether_it_is_rootless(tmp_path):
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "[name=seccomp,profile=builtin name=$DOCKER_CONTEXT]"')
+    (tmp_path / "docker").chmod(0o755)
+    assert runtimes._is_rootless(frozenset({"PATH": str(tmp_path), "DOCKER_CONTEXT": "rootless"}.items()))
+    assert not runtimes._is_rootless(frozenset({"PATH": str(tmp_path), "DOCKER_CONTEXT": "cgroupns"}.items()))
+
+
+def test_only_apptainer_is_told_to_unsquash(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtimes, "_cannot_mount_images", lambda: True)
+    (tmp_path / "singularity").touch(0o755)
+    assert "--unsquash" not in enclosed("singularity", {}, inherited={"PATH": str(tmp_path)})[0]
+    (tmp_path / "singularity").rename(tmp_path / "apptainer")
+    (tmp_path / "singularity").symlink_to("apptainer")
+    assert "--unsquash" in enclosed("singularity", {}, inherited={"PATH": str(tmp_path)})[0]
+
+
+def test_enroot_gets_the_capabilities_and_the_proxy(nvidia):
+    name = "NVIDIA_DRIVER_CAPABILITIES"
+    argv, env = enclosed("pyxis", {}, gpus=1, inherited={"https_proxy": "http://proxy"}, slurm=Slurm())
+    (exported,) = (word.partition("=")[2].split(",") for word in argv if word.startswith("--export="))
+    assert env[name] == "compute,utility" and {name, "https_proxy"} <= set(exported)
+    assert enclosed("pyxis", {name: "all"}, gpus=1, slurm=Slurm())[1][name] == "all"
+
+
+@pytest.mark.parametrize("runtime", ["docker", "singularity", "pyxis"])
+def test_own_arguments_are_the_runtimes(runtime):
+    argv, _ = enclosed(runtime, {}, args=("--own", "a b"))
+    after = argv[argv.index("--own") + 1 : argv.index("-c")]
+    expected = {"docker": ("--entrypoint=/bin/sh", "image"), "singularity": ("image", "/bin/sh"), "pyxis": ("/bin/sh",)}
+    assert after == ("a b", *expected[runtime])

@@ -104,6 +104,18 @@ def test_the_job_gets_its_text_and_its_mounts_and_nothing_else(project, inside, 
     assert not stored_containers(run)
 
 
+def test_the_sites_variables_and_options_arrive(project, inside):
+    site = dict.fromkeys(("NCCL_DEBUG", "FI_PROVIDER", "UCX_TLS", "no_proxy", "NO_PROXY", "ftp_proxy"), "a,b $c")
+    addressed = {"APPTAINERENV_ONE": "1", "SINGULARITYENV_TWO": "2", "APPTAINERENV_UCX_TLS": "rc"}
+    job = project.job("import json, os; print(json.dumps(dict(os.environ)))", env={"NCCL_DEBUG": "mine"})
+    project.run(job, *inside, "cluster.container_args='--env OWN=yes'", env={**site, **addressed})
+    expected = {**site, "NCCL_DEBUG": "mine", "OWN": "yes"}
+    if "apptainer" in inside[0]:
+        expected.update(ONE="1", TWO="2", UCX_TLS="rc")
+    (line,) = (line for line in log_of(project.status()[0]).splitlines() if line.startswith("{"))
+    assert json.loads(line).items() >= expected.items()
+
+
 def test_a_dry_run_shows_the_runtime(project, inside):
     shown = project.run(project.job("pass"), *inside, "--dry-run").stdout
     assert "--mount=type=bind" in shown
@@ -165,18 +177,53 @@ def test_slurm_passes_its_variables_and_the_exit_code(project, inside, slurm):
     assert " on ." not in log_of(run)
 
 
-def test_the_step_that_pyxis_would_enclose(project, slurm, tmp_path):
+@pytest.fixture
+def pyxis(project, slurm, tmp_path):
     """With Pyxis's own flags dropped, the job is a step of Slurm's and no descendant of the worker's."""
     srun = tmp_path / "bin" / "srun"
     srun.parent.mkdir()
     srun.write_text(
         f"#!{sys.executable}\nimport os, sys\n"
+        f"print(*[w for w in sys.argv if w.startswith('--container-image')], file=open('{tmp_path}/steps', 'a', 1))\n"
         "kept = [word.replace('--container-workdir', '--chdir') for word in sys.argv]\n"
         f"os.execv({shutil.which('srun')!r}, [w for w in kept if not w.startswith(('--container', '--no-container'))])"
     )
     srun.chmod(0o755)
     project.env["PATH"] = f"{srun.parent}:{project.env['PATH']}"
-    pyxis = ("cluster.container_runtime=pyxis", "job.container=ubuntu")
+    return "cluster.container_runtime=pyxis", "job.container=ubuntu"
+
+
+def test_pyxis_unpacks_once_a_node_and_every_rank_may_finish_saving(project, pyxis, tmp_path):
+    source = """
+        import os, signal, sys, time
+        rank = os.environ["RANK"]
+        def save(*_):
+            time.sleep(int(rank) % 2)
+            print("saved", flush=True)
+            sys.exit(1)
+        signal.signal(signal.SIGTERM, save)
+        print("rank", rank, os.environ["SLURM_PROCID"], os.environ["LOCAL_RANK"], "up", flush=True)
+        time.sleep(300)
+    """
+    shape = ("cluster=slurm", "hardware.gpus=2", "hardware.nodes=2")
+    project.run(project.job(source, distributed="ranks"), *pyxis, *shape, "--detach")
+    (run,) = project.status()
+    until(lambda: log_of(run).count("up\n") == 4, timeout=60)
+    project.run("cancel", run["id"])
+    until(lambda: project.status()[0]["state"] == "cancelled")
+    assert all(f"rank {rank} {rank} {rank % 2} up" in log_of(run) for rank in range(4))
+    assert log_of(run).count("saved") == 4
+    assert (tmp_path / "steps").read_text().count("--container-image") == 2
+
+
+def test_under_pyxis_a_failed_rank_ends_the_others_and_gives_its_code(project, pyxis):
+    job = project.job('[ "$RANK" = 1 ] && exit 3; sleep 300', suffix=".sh", distributed="ranks")
+    project.run(job, *pyxis, "cluster=slurm", "hardware.gpus=2", "--detach")
+    (run,) = until(lambda: [run for run in project.status() if run["state"] == "failed"], timeout=60)
+    assert run["exit_code"] == 3
+
+
+def test_the_step_that_pyxis_would_enclose(project, pyxis):
     run = start_trainer(project, *pyxis, *SLURM, "hardware.nodes=2", ranks=2, distributed="nodes")
     project.run("cancel", run["id"])
     until(lambda: project.status()[0]["state"] == "cancelled")

@@ -124,3 +124,28 @@ def test_runtimes_are_found(tmp_path, monkeypatch):
     monkeypatch.setattr(machines, "read_slurm", lambda env: HOST.slurm)
     assert machines.describe("slurm").runtimes == ("podman", "pyxis")
     assert machines.describe("local").runtimes == ("podman",)
+
+
+def test_container_args(site):
+    for given in ("'--bind \"/a b\" --nv'", "['--bind','/a b','--nv']"):
+        assert site.run(IN, f"cluster.container_args={given}", machine=HOST).container.args == (
+            "--bind",
+            "/a b",
+            "--nv",
+        )
+    assert any("container_args is not used" in note for note in site.plan("cluster.container_args='--nv'").notes)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("'--bind \"a'", "Mend the quotes"),
+        ("['--bind /a']", "two items"),
+        ("nv", "neither an option"),
+        ("'--container-mounts=/a:/b'", "cluster.mounts"),
+        ("'--bind=${run:dir}'", "run"),
+    ],
+)
+def test_container_args_that_cannot_work(site, given, expected):
+    message = refusal(site, IN, f"cluster.container_args={given}")
+    assert "cluster.container_args" in message and expected in message
