@@ -105,6 +105,13 @@ def slurm():
 
 
 @pytest.fixture
+def strict(slurm, project, monkeypatch):
+    """The test and its project talk to the rig's strict cluster."""
+    monkeypatch.setenv("SLURM_CONF", os.environ["RIG_STRICT_SLURM_CONF"])
+    project.env["SLURM_CONF"] = os.environ["SLURM_CONF"]
+
+
+@pytest.fixture
 def containers():
     """The rig's Apptainer and Podman are on PATH, and RIG_APPTAINER_SIF and RIG_PODMAN_IMAGE name their images."""
 

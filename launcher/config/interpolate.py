@@ -18,8 +18,9 @@ from omegaconf.grammar_visitor import GrammarVisitor
 from launcher.config.blend import BLEND, pairs
 from launcher.config.context import Context
 from launcher.config.overrides import split_key
-from launcher.config.resolvers import Unresolved, by_hardware, by_omegaconf, hydra_value, run_value
+from launcher.config.resolvers import Unresolved, by_hardware, by_omegaconf, exposed, hydra_value, run_value
 from launcher.config.schema import DEFAULTS
+from launcher.config.shell import is_shell_line, left_to_shell
 from launcher.config.tuned import FIELDS, device_of, tune_command
 from launcher.config.values import BROKEN, MAX_DEPTH, MISSING, Keys, Spelled, Tree, as_text, dotted, plain, shown
 from launcher.runs.problems import Problem, did_you_mean
@@ -165,6 +166,8 @@ class Resolver:
             raise _NoSuchKey
         elif at in self._active or len(self._active) > MAX_DEPTH:
             raise Unresolved(f"refers to itself, or too deeply: {' -> '.join(map(dotted, [*self._active[:5], at]))}.")
+        if "setup" in at and is_shell_line(at):
+            text = left_to_shell(text)
         self._active.append(at)
         try:
             return self._evaluate(text, at)
@@ -291,8 +294,7 @@ class Resolver:
         value = os.environ.get(name)
         if is_secret(name) or self._forwards:
             if self._active[0][:2] not in (("job", "env"), ("cluster", "env_vars")):
-                fix = f"Add {name} to cluster.env_vars, and read it from the environment in the job."
-                raise Unresolved(f"{name} is a secret, and here it would be written to files and command lines. {fix}")
+                raise exposed(name)
             if value or not default or not default[0]:
                 return f"${{oc.env:{name}{',' if default else ''}}}"
         if not value and not default:
@@ -319,7 +321,8 @@ def _no_such_key(key: str, keys: Keys, depth: int, node: Any) -> str:
     if keys[0] == "mixture" and not node:
         hint = " Choose a mixture with mixture=NAME."
     elif key.isupper():
-        hint = f" For the variable, write ${{oc.env:{key}}}; to leave it to a shell, \\${{{key}}}."
+        forms = f"${{oc.env:{key}}} for its value here, or ${{run:env.{key}}} for the node's"
+        hint = f" For the variable, write {forms}; to leave it to a shell, \\${{{key}}}."
     elif depth == 0:
         hint = hint or f" A param is ${{job.params.{key}}}; to leave this to the job, write \\${{{key}}}."
     return f"${{{key}}} refers to a key that does not exist.{hint}"

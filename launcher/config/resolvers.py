@@ -10,11 +10,17 @@ from omegaconf import OmegaConf
 from launcher.config.context import Context
 from launcher.config.values import MISSING, Tree, plain
 from launcher.runs.problems import did_you_mean
+from launcher.runs.secrets import is_secret
 from launcher.runs.spec import RUN_VALUES
 
 
 class Unresolved(Exception):
     """Without a message, the cause is reported at another key."""
+
+
+def exposed(secret: str) -> Unresolved:
+    fix = f"Add {secret} to cluster.env_vars, and read it from the environment in the job."
+    return Unresolved(f"{secret} is a secret, and here it would be written to files and command lines. {fix}")
 
 
 def check_run_values(text: str) -> None:
@@ -24,8 +30,11 @@ def check_run_values(text: str) -> None:
 
 
 def run_value(name: str) -> str:
-    if name not in RUN_VALUES and not name.startswith("input."):  # the planner knows the inputs' names
-        hint = did_you_mean(name, RUN_VALUES) or f" There are {', '.join(RUN_VALUES)} and input.NAME."
+    if variable := re.fullmatch(r"env\.([A-Za-z_]\w*)", name, re.ASCII):
+        if is_secret(variable[1]):
+            raise exposed(variable[1])
+    elif name not in RUN_VALUES and not name.startswith("input."):  # the planner knows the inputs' names
+        hint = did_you_mean(name, RUN_VALUES) or f" There are {', '.join(RUN_VALUES)}, input.NAME and env.NAME."
         hint = f" Did you mean input.{name[7:]}?" if name.startswith("inputs.") else hint
         raise Unresolved(f"${{run:{name}}} is not a run value.{hint}")
     return f"${{run:{name}}}"

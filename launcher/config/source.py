@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.files import read_map, read_text
 from launcher.config.schema import GROUPS, TEXT_KEYS
+from launcher.config.shell import is_shell_line, left_to_shell
 from launcher.config.values import Keys
 from launcher.runs.problems import Problem, Refused
 
@@ -57,6 +58,8 @@ def search_path(folders: dict[Path, str]) -> ConfigSearchPath:
 
 
 def keep_text(keys: Keys, value: Any, text: str) -> Any:
+    if isinstance(value, str) and is_shell_line(keys):
+        return left_to_shell(value)
     top = keys[1:] if keys[:1] and keys[0] in GROUPS else keys
     return text if top and top[0] in TEXT_KEYS and value is not None else value
 

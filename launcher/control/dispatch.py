@@ -60,7 +60,7 @@ def dispatch(
 
 
 def slurm_arrays(runs: list[RunSpec], decisions: list[Decision], code: Code) -> "list[Array]":
-    from launcher.executors.slurm.script import plan_arrays  # submitit is slow to import
+    from launcher.executors.slurm.script import plan_arrays
 
     tasks = [Task(decision.status.id, _next_launch(decision)) for decision in decisions]
     examples = {spec.program.workdir: spec for spec in runs}

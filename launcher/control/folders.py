@@ -1,6 +1,7 @@
 """Read and cancel runs on the machine that holds their folders."""
 
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
@@ -75,7 +76,14 @@ def cancel(refs: list[Ref], at_once: bool) -> None:
             kill_lost(run)
     # A running job is left to its worker: Slurm's own grace may be shorter than the job's.
     ended = (states.PENDING, states.UNKNOWN, states.RUNNING) if at_once else (states.PENDING,)
-    queue.cancel([run.slurm_job_id for run in runs if run.slurm_job_id and run.state in ended])
+    by_cluster = defaultdict(list)  # a job id means another job on another cluster
+    for run in runs:
+        if run.slurm_job_id and run.state in ended:
+            launch = RunFolder(run.dir).launch(run.launch)
+            task = launch.owner.slurm if launch and launch.owner else None
+            by_cluster[task.cluster if task else None].append(run.slurm_job_id)
+    for cluster, job_ids in by_cluster.items():
+        queue.cancel(job_ids, cluster)
 
 
 def kill_lost(run: RunStatus) -> None:

@@ -9,6 +9,7 @@ from launcher.control.preflight import Checked, preflight
 from launcher.control.study import Study
 from launcher.hardware.facts import Machine
 from launcher.hardware.machine import describe
+from launcher.plan.slurm import routing_flags
 from launcher.plan.sweep import Plan, plan_sweep
 from launcher.plan.tunnel import tunnel_of
 from launcher.runs.problems import Problem, Refused
@@ -23,7 +24,7 @@ _OURS = "hydra_plugins.launcher_plugin."
 class Machines:
     """Looks at the executing machine once, for the planner and the checks alike."""
 
-    seen: dict[tuple[Optional[Tunnel], bool], Machine] = field(default_factory=dict)  # also by whether it is Slurm's
+    seen: dict[tuple[Optional[Tunnel], str], Machine] = field(default_factory=dict)  # also by what Slurm was asked
     last: Optional[Machine] = None
     spent: float = 0.0  # by the earlier batches of a study, which share its budget
 
@@ -32,10 +33,11 @@ class Machines:
         if cluster is None:
             return self.last or describe("local")
         tunnel, executor = tunnel_of(cluster), cluster["executor"]
-        key = tunnel, executor == "slurm"
+        flags = routing_flags(cluster) if executor == "slurm" else None
+        key = tunnel, repr(flags)
         if key not in self.seen:
             try:
-                self.seen[key] = call(tunnel, describe, executor)
+                self.seen[key] = call(tunnel, describe, executor, flags)
             except OSError as error:
                 raise Refused(Problem("cluster.ssh_tunnel" if tunnel else "cluster", f"{error}.")) from None
         self.last = self.seen[key]

@@ -20,6 +20,7 @@ from launcher.runs.needs import Need
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec
 from launcher.worker.job import missing_variables
+from launcher.worker.values import unset_node_variables
 
 K = TypeVar("K")
 _NEEDS_TORCH = ("launcher.jobs.pretrain", "launcher.jobs.convert")
@@ -84,15 +85,16 @@ def groups(runs: list[RunSpec], key: Callable[[RunSpec], K]) -> dict[K, list[int
 
 
 def _ask_sbatch(asked: Questions, found: Findings) -> None:
-    from launcher.executors.slurm.submit import objection
+    from launcher.executors.slurm.submit import Verdict, try_out
 
     chosen = [index for index, decision in enumerate(found.decisions) if decision.action in LAUNCHING]
-    verdicts: dict[str, Optional[str]] = {}
+    verdicts: dict[str, Verdict] = {}
     for array in slurm_arrays([asked.runs[i] for i in chosen], [found.decisions[i] for i in chosen], asked.code):
         request = codec.dumps(asked.runs[chosen[array.members[0]]].slurm)
         if request not in verdicts:
-            verdicts[request] = objection(array)
-        if message := verdicts[request]:
+            verdicts[request] = try_out(array)
+            found.notes.extend(filter(None, [verdicts[request].note]))
+        if message := verdicts[request].refusal:
             found.problems.extend(Problem("cluster", message, chosen[member]) for member in array.members)
         found.scripts.append(array.script)
 
@@ -112,6 +114,8 @@ def _variable_problems(runs: list[RunSpec]) -> Iterator[Problem]:
         for name in missing_variables(spec):
             state = "is empty" if name in os.environ else "is not set"
             yield Problem("cluster.required_env_vars", f"{name} {state}. Run: export {name}=...", index)
+        for name in () if spec.slurm else unset_node_variables(spec):
+            yield Problem(f"${{run:env.{name}}}", f"{name} is not set. Run: export {name}=...", index)
 
 
 def _need_problems(runs: list[RunSpec], planned: dict[Need, list[int]]) -> Iterator[Problem]:

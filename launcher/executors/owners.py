@@ -13,5 +13,5 @@ _poller = functools.cache(Poller)
 def ask_owner(results_dir: str, launch: Launch) -> Presence:
     owner = launch.owner
     if owner and owner.slurm:
-        return _poller(owner.slurm.uid).presence(results_dir, owner, owner.slurm)
+        return _poller(owner.slurm.uid, owner.slurm.cluster).presence(results_dir, owner, owner.slurm)
     return pool.presence(owner) if owner else Presence(False)

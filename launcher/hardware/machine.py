@@ -3,22 +3,24 @@
 import os
 import shutil
 import subprocess
+from typing import Optional
 
 from launcher.hardware.facts import Machine
 from launcher.hardware.gpus import find_gpus, visible_devices
 from launcher.hardware.limits import shm_size, usable_cpus, usable_memory
 from launcher.hardware.platform import find_platform
-from launcher.hardware.slurm import read_slurm
 
 _RUNTIMES = ("apptainer", "singularity", "podman", "docker")
 _SRUN_TIMEOUT_S = 10
 
 
-def describe(executor: str) -> Machine:
+def describe(executor: str, sbatch: Optional[dict[str, str]] = None) -> Machine:
     """A login node's GPUs and memory say nothing about the nodes, so for Slurm they are not looked at."""
     if executor != "slurm":
         return this_machine()
-    slurm = read_slurm(os.environ)
+    from launcher.hardware.slurm_site import read_slurm  # every worker imports this module, and few get here
+
+    slurm = read_slurm(os.environ, sbatch)
     runtimes = find_runtimes() + (("pyxis",) if not (slurm.missing or slurm.error) and _has_pyxis() else ())
     return Machine(os.uname().nodename, os.path.expanduser("~"), usable_cpus(), runtimes=runtimes, slurm=slurm)
 

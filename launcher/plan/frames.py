@@ -9,7 +9,7 @@ from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.interpolate import Resolver
 from launcher.config.values import BROKEN, Tree, as_text, section
-from launcher.plan import cloud, formats, identity, slurm, tunnel
+from launcher.plan import cloud, formats, identity, sbatch, slurm, tunnel
 from launcher.plan.container import build_container, note_unused_args
 from launcher.plan.environment import build_environment
 from launcher.plan.paths import Paths, Scan, build_mounts, expand_home
@@ -104,6 +104,7 @@ class Frames:
         if site.target:
             request, timed = slurm.build_request(report, site.target, job, spec.resources, spec.limits)
             spec = dataclasses.replace(spec, slurm=request, limits=timed)
+            sbatch.check_export(report, request.flags, spec.environment)
         exclude = identity.excluded_keys(report, job.identity.exclude)
         workdir = paths.behind(spec.program.workdir)
         files = self.contents.named(arguments.config_files, workdir, exclude)

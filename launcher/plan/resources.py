@@ -19,6 +19,7 @@ _SLURM_KEYS = (
     "timeouts",
     "max_parallel",
     "sbatch",
+    "srun_args",
     "setup",
     "python",
 )

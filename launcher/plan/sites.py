@@ -85,7 +85,7 @@ class Sites:
     def facts(self, report: Report, hardware: Tree, asked: Tree, site_key: str, option: str | None) -> Tree:
         site = self[site_key]
         if site.target:
-            filled = slurm.with_facts(hardware, asked, site.target)
+            filled = slurm.with_facts(report, hardware, asked, site.target)
         else:
             filled = with_facts(hardware, asked.get("gpus", "auto"), site.cluster, site.machine)
         gpu = least_gpu(site.cluster, site.machine) if filled.get("gpus") else None

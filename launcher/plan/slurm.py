@@ -1,8 +1,11 @@
 """A run's request to Slurm, checked against the cluster."""
 
 import dataclasses
+import importlib.util
 import math
 import os
+import re
+import shlex
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,7 @@ from launcher.config.units import duration_text, size_text
 from launcher.config.values import Tree, as_text
 from launcher.hardware.slurm import Partition, SlurmFacts
 from launcher.plan import partitions, sbatch
+from launcher.plan.node_share import with_share
 from launcher.plan.paths import expand_home
 from launcher.plan.report import Report
 from launcher.plan.resources import at_least
@@ -21,6 +25,14 @@ from launcher.runs.spec import Limits, Resources, Slurm
 
 _SPARE_S = 5  # between the end of the grace and Slurm's limit, to record how the attempt ended
 _HARDWARE_FACTS = ("cpus", "memory", "gpu_name", "gpu_type", "vram", "precision")
+_ROUTING_FLAGS = ("clusters", "account", "qos", "constraint", "reservation")
+_OWN_SRUN_OPTIONS = {
+    r"-[nN]|--n(odes|tasks)|--multi-prog": "It follows from hardware.nodes, hardware.gpus and job.distributed.",
+    r"-[oeil]|--(output|error|input|label|pty)": "The output of all tasks goes to the run's log.",
+    r"--export": "Set variables in job.env.",
+    r"-D|--chdir": "Set job.workdir.",
+    r"--container": "Use job.container, cluster.mounts and cluster.container_args.",
+}
 
 
 @dataclass(frozen=True)
@@ -28,9 +40,17 @@ class Target:
     """A cluster section read against the live cluster."""
 
     section: schema.Cluster
+    facts: SlurmFacts
     partitions: tuple[Partition, ...]
-    is_chosen: bool  # False where the partition is Slurm's default
+    is_chosen: bool  # False where the site chooses, among all of them
     slurm: Slurm  # with only the user's own flags
+
+
+def routing_flags(cluster: dict[str, Any]) -> dict[str, str]:
+    """Those sbatch flags of a cluster section that decide where a job goes, and which limits it meets."""
+    given = {"account": cluster["account"], "qos": cluster["qos"], **sbatch.user_flags(Report(), cluster["sbatch"])}
+    flags = {flag: given.get(flag) for flag in _ROUTING_FLAGS} | {"partition": ",".join(cluster["partition"])}
+    return {flag: str(value) for flag, value in flags.items() if value}
 
 
 def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts | None, home: str, project: str) -> Target:
@@ -45,25 +65,60 @@ def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts | No
     report.needs.append(
         Need("program", "cluster.python", python, fix="Name a Python 3.9 or newer that the nodes have.")
     )
+    flags = sbatch.user_flags(report, cluster.sbatch, base, home)
+    for index, line in enumerate(cluster.setup):
+        if "${run:" in line:
+            fix = "Write $NAME for a variable of the node, and put what depends on the run in job.env."
+            report.refuse(f"cluster.setup[{index}]", f"runs before a run has its ${{run:...}} values. {fix}")
     slurm = Slurm(
-        flags=sbatch.user_flags(report, cluster.sbatch),
+        flags={**flags, "clusters": facts.named_cluster} if facts.named_cluster else flags,
         setup=tuple(cluster.setup),
         python=python,
         max_parallel=at_least(report, "cluster.max_parallel", cluster.max_parallel, 1),
         max_array_size=facts.max_array_size,
+        srun_args=_srun_args(report, cluster.srun_args),
+        cluster=facts.cluster,
+        silent_grace_s={}
+        if facts.signals_preemption and "signal" not in flags
+        else {each.name: each.grace_s for each in facts.partitions if each.grace_s},
     )
     is_chosen = bool(partitions.chosen_names(cluster, facts))
-    return Target(cluster, partitions.choose(report, cluster, facts), is_chosen, slurm)
+    return Target(cluster, facts, partitions.choose(report, cluster, facts), is_chosen, slurm)
 
 
-def with_facts(hardware: Tree, written: Tree, target: Target) -> Tree:
+def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
+    """An item such as `--cpu-bind none` is two words."""
+    words = []
+    for index, item in enumerate(given):
+        key = f"cluster.srun_args[{index}]"
+        try:
+            split = shlex.split(item) if re.match(r"-[\w-]+(=\S*)?\s+(?(1)-)", item) else [item]
+        except ValueError as error:
+            report.refuse(key, f"cannot be split into words: {str(error).lower()}. Give one word an item.")
+            continue
+        for word in split:
+            for pattern, fix in _OWN_SRUN_OPTIONS.items():
+                if re.match(pattern, word):
+                    report.refuse(key, f"{word} is the launcher's own to set. {fix}")
+        words += split
+    return tuple(words)
+
+
+def with_facts(report: Report, hardware: Tree, written: Tree, target: Target) -> Tree:
     """The hardware section as `${hardware.*}` sees it. `written` is that section, resolved as far as it can be."""
     gpus, nodes = written.get("gpus", "auto"), as_text(written.get("nodes", 1))
     gpu_type = written.get("gpu_type") and as_text(written["gpu_type"])
     filled: dict[str, Any] = {**dict.fromkeys(_HARDWARE_FACTS), **hardware}
     if gpus not in ("auto", "all"):
         return filled
-    return {**filled, "gpus": gpu_count(gpus, int(nodes) if nodes.isdecimal() else 1, gpu_type, target)}
+    count = gpu_count(gpus, int(nodes) if nodes.isdecimal() else 1, gpu_type, target)
+    with_gpus = [each.name for each in target.facts.partitions if partitions.has_gpus(each)]
+    if not count and with_gpus and target.partitions:
+        is_routed = not target.is_chosen and target.facts.gpu_route in with_gpus
+        choice = "" if is_routed else f" cluster.partition={with_gpus[0]} (with GPUs: {', '.join(with_gpus)})"
+        cause = f"Runs get no GPU, as hardware.gpus is {gpus} and their partition has none."
+        report.notes.append(f"{cause} For one, add hardware.gpus=1{choice}.")
+    return {**filled, "gpus": count}
 
 
 def gpu_count(gpus: int | str, nodes: int, gpu_type: str | None, target: Target) -> int:
@@ -71,7 +126,12 @@ def gpu_count(gpus: int | str, nodes: int, gpu_type: str | None, target: Target)
         return gpus
     if asked := sbatch.gpus_asked(target.slurm.flags, max(nodes, 1)):
         return asked[1]
-    most = max((shape.gpus_of(gpu_type) for each in target.partitions for shape in each.shapes), default=0)
+    likely = target.partitions
+    if not target.is_chosen:
+        plain, with_gpus = (partitions.routed(likely, target.facts, with_gpus=wanted) for wanted in (False, True))
+        routed = with_gpus if gpus == "all" or gpu_type else plain or with_gpus
+        likely = (routed,) if routed else likely
+    most = max((shape.gpus_of(gpu_type) for each in likely for shape in each.shapes), default=0)
     # A type that the partition lacks must be refused, not become a run without GPUs.
     most = most or int(bool(gpu_type))
     return most if gpus == "all" else min(most, 1)
@@ -80,20 +140,49 @@ def gpu_count(gpus: int | str, nodes: int, gpu_type: str | None, target: Target)
 def build_request(
     report: Report, target: Target, job: schema.Job, need: Resources, limits: Limits
 ) -> tuple[Slurm, Limits]:
-    """The limits come back with the partition's time, where the job has none."""
-    given, ranks = target.slurm.flags, job.distributed == "ranks"
-    checked = _as_slurm_sees(report, given, need, max(need.gpus, 1) if ranks else 1)
-    usable = partitions.usable(report, target.partitions, checked, limits.max_runtime_s)
-    if limits.max_runtime_s is None and (found := partitions.default_time(usable)):
-        time_s, whose = found
-        report.notes.append(f"job.max_runtime is not set, so an attempt gets {whose}, {duration_text(time_s)}.")
-        grace_s = default_grace(time_s) if job.grace is None else limits.grace_s
-        limits = dataclasses.replace(limits, max_runtime_s=float(time_s), grace_s=grace_s)
+    """The limits come back with the longest time that the site gives, where the job has none."""
+    given, facts, ranks = target.slurm.flags, target.facts, job.distributed == "ranks"
+    tasks = max(need.gpus, 1) if ranks else 1
+    if ranks:
+        sbatch.note_gpu_binding(report, given)
+    checked = _as_slurm_sees(report, given, need, tasks)
+    find = partitions.usable if target.is_chosen else partitions.left_to_site
+    usable = find(report, target.partitions, facts, checked, limits.max_runtime_s)
+    if limits.max_runtime_s is None:
+        limits = _with_default_time(report, target, usable, job, limits)
     if limits.max_runtime_s:
         _check_grace(report, limits.grace_s, limits.max_runtime_s, is_reported=job.max_runtime is not None)
+    # A run whose partition is not known must suit all that have such nodes.
+    sized = with_share(report, checked, tasks, usable or target.partitions, given, counts_memory=facts.counts_memory)
+    need = dataclasses.replace(need, cpus=need.cpus or sized.cpus, memory_bytes=need.memory_bytes or sized.memory_bytes)
     names = [partition.name for partition in usable] if target.is_chosen else []
     flags = sbatch.build_flags(target.section, given, names, need, limits.max_runtime_s, ranks)
-    return dataclasses.replace(target.slurm, flags=flags), limits
+    follows_setup = bool(target.slurm.setup) and _takes_any_python(job)
+    if follows_setup and (job.module or (job.script or "").endswith(".py")):
+        report.notes.append("If cluster.setup activates a Python, that one runs the job. job.python names a fixed one.")
+    return dataclasses.replace(target.slurm, flags=flags, python_follows_setup=follows_setup), limits
+
+
+def _with_default_time(
+    report: Report, target: Target, usable: list[Partition], job: schema.Job, limits: Limits
+) -> Limits:
+    found = partitions.default_time(usable)
+    # Without --time, Slurm gives the most that its limits allow, and the worker asks how much that is.
+    if target.facts.limits_unknown and not target.section.timeouts:
+        found = None
+    if not found:
+        report.notes.append("job.max_runtime is not set, so an attempt gets the time that Slurm gives it.")
+        return limits
+    time_s, whose = found
+    report.notes.append(f"job.max_runtime is not set, so an attempt gets {whose}, {duration_text(time_s)}.")
+    grace_s = default_grace(time_s) if job.grace is None else limits.grace_s
+    return dataclasses.replace(limits, max_runtime_s=float(time_s), grace_s=grace_s)
+
+
+def _takes_any_python(job: schema.Job) -> bool:
+    """Whether an environment that cluster.setup activates should run the job."""
+    is_at_home = (job.module or "").startswith("launcher.jobs.") and importlib.util.find_spec("torch")
+    return not (job.python or job.container or is_at_home)
 
 
 def named(slurm: Slurm, prefix: str | None, name: str) -> Slurm:

@@ -27,6 +27,7 @@ class SlurmTask:
     token: str  # names the submission
     index: int
     uid: int
+    cluster: Optional[str] = None
 
 
 @dataclass(frozen=True)

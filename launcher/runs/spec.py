@@ -120,6 +120,9 @@ class Slurm:
     max_array_size: int = 1000  # tasks in one array; 0 where the site has no arrays
     srun_args: tuple[str, ...] = ()  # with any, srun starts even a run of one task
     cluster: Optional[str] = None  # Slurm's name for the cluster that takes the job
+    python_follows_setup: bool = False  # an environment that `setup` activates replaces the program's python
+    # By partition: how long a preempted job runs on without being told, so that it has to ask.
+    silent_grace_s: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ ALL = (COMPLETED, RUNNING, PENDING, FAILED, INTERRUPTED, CANCELLED, UNKNOWN)
 LIVE = (PENDING, RUNNING)
 RESUMABLE = (FAILED, CANCELLED, INTERRUPTED)
 
+MORE_MEMORY = "raise hardware.memory, or use fewer loader workers"
+
 
 def may_retry(cause: Optional[str], earlier: Sequence[Optional[str]], retries: Mapping[str, int]) -> bool:
     """`earlier` holds the causes that ended the previous attempts of the same launch."""

@@ -23,6 +23,7 @@ class Presence:
     queued: bool = False  # alive, but not executing
     verdict: Optional[tuple[str, Optional[str]]] = None  # the state and cause, where the scheduler ended it
     crashed: bool = False  # the scheduler's job ended by itself
+    seen_to_end: bool = False  # the scheduler shows its job as ended, which is more than not showing it
 
 
 @dataclass(frozen=True)
@@ -137,15 +138,15 @@ def _judge_started(
 ) -> tuple[str, Optional[str], Optional[str]]:
     worker = process.is_alive(attempt.worker, folder.of_attempt(attempt.number))
     if owner.slurm_job_id and owner.alive is False and not process.is_here(attempt.worker):
-        worker = False  # Slurm knows sooner than a heartbeat does
+        worker = bool(worker) and not owner.seen_to_end  # Slurm knows sooner than a heartbeat does
     if worker or (owner.alive and not owner.queued):  # an owner that has lost a worker is about to record that
         return RUNNING, None, "stopping" if attempt.warned or listing.marked("cancel") else attempt.detail
     if owner.alive:
         return PENDING, None, owner.detail
+    if worker is False and listing.marked("cancel"):
+        return CANCELLED, None, folder.why(listing.launch, "cancel")
     if owner.alive is None or worker is None:
         return UNKNOWN, None, owner.detail if owner.alive is None else f"{attempt.worker.host} has gone quiet"
-    if listing.marked("cancel"):
-        return CANCELLED, None, folder.why(listing.launch, "cancel")
     return (*(owner.verdict or when_gone(attempt.warned)), owner.detail if owner.verdict else "its worker is gone")
 
 

@@ -14,7 +14,7 @@ from launcher.runs.folder import RECORDS
 
 _PACKAGES = ("runs", "worker", "executors", "control", "storage", "hardware", "transport", "tune", "pages", "jobs")
 # Pure Python. They lie apart, in lib/, because built-in jobs import from the zip and must keep their own versions.
-_LIBRARIES = ("submitit", "cloudpickle", "typing_extensions", "pynvml")
+_LIBRARIES = ("pynvml",)
 _MAIN = b"""\
 import importlib, sys
 sys.path.insert(1, sys.path[0] + "/lib")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Optional
 
 from launcher.executors.slurm.batch import spreading
+from launcher.executors.slurm.setup import after_setup
 from launcher.hardware.gpus import CUDA, HIP, ORDER, ROCR, find_gpus
 from launcher.hardware.limits import usable_cpus
 from launcher.runs import records
@@ -66,6 +67,7 @@ def _bench() -> Bench:
     placement = Placement(attempt.devices, attempt.gpu_name, threads=_take_threads())
     cpus = job.resources.cpus
     if job.slurm:
+        job = after_setup(job)
         master_addr, spread = spreading(job)
         placement = replace(placement, slurm_job_id=attempt.slurm_job_id, master_addr=master_addr, spread=spread)
         cpus = int(env.get("SLURM_CPUS_ON_NODE", 0))

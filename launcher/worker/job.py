@@ -14,7 +14,7 @@ from launcher.worker.log import Log, read_tail
 from launcher.worker.outcome import YIELD_EXIT
 from launcher.worker.relocate import relocated
 from launcher.worker.tree import Box
-from launcher.worker.values import Values
+from launcher.worker.values import Values, with_node_variables
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Placement:
     spread: tuple[str, ...] = ()  # the command that starts worker.task on each node, or for each rank
     # Why the scheduler wants the job to stop, given the signals caught and whether the job has already ended.
     interruption: Optional[Callable[[set[int], bool], Optional[str]]] = None
+    remarks: tuple[str, ...] = ()  # for the head of the log
+    failure: Optional[str] = None  # why the job must not be started
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def prepare(
     spec: RunSpec, values: Values, folder: str, placement: Placement, log: Log, snapshot: Optional[str] = None
 ) -> Prepared:
     """`folder` takes the job's config file."""
-    job = describe(spec, values, folder, placement, snapshot)
+    job = describe(with_node_variables(spec), values, folder, placement, snapshot)
     if job.refusal:
         raise ValueError(job.refusal)
     bundle_for(spec, install=True)

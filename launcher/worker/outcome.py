@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 from launcher.runs.spec import CompleteWhen
-from launcher.runs.states import CANCELLED, COMPLETED, FAILED, INTERRUPTED
+from launcher.runs.states import CANCELLED, COMPLETED, FAILED, INTERRUPTED, MORE_MEMORY
 from launcher.worker.values import fill_text
 
 YIELD_EXIT = 75
@@ -58,6 +58,8 @@ def explain(seen: Evidence, cause: Optional[str]) -> Optional[str]:
     unmet = "it exited 0 with job.complete_when unmet"
     if cause == "no_progress":
         return f"{'it reached its time limit' if seen.warned else unmet}, and wrote no newer checkpoint"
+    if cause == "host_oom":
+        return f"it was killed for using too much memory; {MORE_MEMORY}"
     if cause == "stalled":
         return "it was silent for longer than job.stall_timeout"
     return unmet if cause == "timeout" and not seen.warned else None

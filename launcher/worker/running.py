@@ -30,7 +30,7 @@ from launcher.worker.signals import Signals
 from launcher.worker.starting_point import StartingPoint, starting_point
 from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
 from launcher.worker.task import ORDERS, Orders
-from launcher.worker.values import Values, run_values
+from launcher.worker.values import Values, run_values, unset_node_variables, with_rendezvous
 
 if TYPE_CHECKING:
     from launcher.worker.sync import Sync
@@ -68,7 +68,12 @@ class Running:
         self._hard_end = time.monotonic() + limit if limit and placement.slurm_job_id else math.inf
 
     def execute(self, locks: Sequence[int]) -> Attempt:
-        missing = missing_variables(self.spec)  # checked before, but a cluster can drop variables on the way
+        for remark in self.placement.remarks:
+            self.log.remark(remark)
+        if self.placement.failure:
+            return self._end(states.FAILED, "crash", self.placement.failure)
+        # Checked before, as far as can be: a cluster can drop variables on the way, and has some only on its nodes.
+        missing = missing_variables(self.spec) + unset_node_variables(self.spec)
         if missing:
             why = f"{', '.join(missing)} did not reach {self.record.worker.host}; the job was not started"
             return self._end(states.FAILED, "crash", why)
@@ -133,13 +138,15 @@ class Running:
                 self.spec, self.launch.id, folder, self.record.number, now=time.time(), resume_from=start.resume_from,
                 port=port, inputs=start.inputs,
             )  # fmt: skip
-            ending = self._supervise({**values, "master_addr": self.placement.master_addr}, locks)
+            self.spec, values = with_rendezvous(self.spec, {**values, "master_addr": self.placement.master_addr})
+            ending = self._supervise(values, locks)
         self.metrics.poll(final=True)
         for flaw in result_flaws(self.spec.reporting, folder.path):
             self.log.remark(flaw)
         # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
+        # And the reason that the job was given may have been a guess.
         late, warned = self._stop(final=True), ending.warned
-        if late and (not warned or late.reason == states.CANCELLED):
+        if late and (warned in (None, "preempted", "timeout") or late.reason == states.CANCELLED):
             warned = late.reason
         exit_code = true_exit_code(self.dir, ending.exit_code)
         seen = Evidence(

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Optional
 
+from launcher.hardware.gpus import visible_devices
 from launcher.runs import records
 from launcher.runs.spec import RunSpec
 from launcher.worker.command import RANK_EXITS
@@ -40,7 +41,7 @@ def main() -> int:
     spec, values, rank = orders.spec, {**orders.values, "node_rank": int(env["SLURM_NODEID"])}, env["SLURM_PROCID"]
     label, variables = env.get("SLURMD_NODENAME", os.uname().nodename), {}
     if spec.program.distributed == "ranks":
-        label, variables = f"{label} rank {rank}", {"RANK": rank, "LOCAL_RANK": env["SLURM_LOCALID"]}
+        label, variables = f"{label} rank {rank}", {"RANK": rank, "LOCAL_RANK": str(_local_rank())}
     own = f"{attempt_dir}/task-{rank}"
     os.makedirs(own, exist_ok=True)
     log = Log(os.dup(sys.stdout.fileno()), label=label)
@@ -62,6 +63,12 @@ def main() -> int:
             file.write(f"{code}\n")
     # A failure makes srun kill the other tasks, which must not happen while they save.
     return 0 if code == YIELD_EXIT or ending.warned else code
+
+
+def _local_rank() -> int:
+    """An index into the GPUs that this task sees, which are fewer than the node's where Slurm binds them to tasks."""
+    place, seen = int(os.environ["SLURM_LOCALID"]), visible_devices(os.environ)
+    return place % len(seen.split(",")) if seen else place
 
 
 def _read_orders(path: str) -> Orders:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any, Optional
 
 from launcher.runs.folder import RunFolder
@@ -9,7 +10,8 @@ from launcher.runs.spec import RUN_VALUES, Checkpoints, RunSpec
 
 Values = dict[str, Any]
 NUMBERS = frozenset({int, float, bool, type(None)})  # most params, and not worth a call each
-_REFERENCE = re.compile(r"\$\{run:(" + "|".join(RUN_VALUES) + r"|input\.[\w.-]+)\}")
+_REFERENCE = re.compile(r"\$\{run:(" + "|".join(RUN_VALUES) + r"|input\.[\w.-]+|env\.\w+)\}")
+_NODE_VARIABLE = re.compile(r"\$\{run:env\.(\w+)\}")
 
 
 def checkpoint_dir(spec: RunSpec, folder: RunFolder) -> str:
@@ -52,12 +54,46 @@ def run_values(
     }
 
 
+def unset_node_variables(spec: RunSpec) -> list[str]:
+    """The names in `${run:env.NAME}` that this process has no value for."""
+    return [name for name in _node_variables(spec) if name not in os.environ]
+
+
+def with_node_variables(spec: RunSpec) -> RunSpec:
+    """Fills in `${run:env.NAME}`. Each node does so itself, since their variables differ."""
+    values = {f"env.{name}": os.environ.get(name, "") for name in _node_variables(spec)}
+    if not values:
+        return spec
+    program = spec.program
+    target, args, resume_args = map(tuple, fill([program.target, program.args, program.resume_args], values))
+    params, overrides, variables = fill([program.params, program.overrides, spec.environment.values], values)
+    program = replace(program, target=target, args=args, resume_args=resume_args, params=params, overrides=overrides)
+    return replace(spec, program=program, environment=replace(spec.environment, values=variables))
+
+
+def _node_variables(spec: RunSpec) -> list[str]:
+    program = spec.program
+    texts = repr((program.target, program.args, program.resume_args, program.params, spec.environment.values))
+    return sorted(set(_NODE_VARIABLE.findall(texts)))
+
+
+def with_rendezvous(spec: RunSpec, values: Values) -> tuple[RunSpec, Values]:
+    """A MASTER_ADDR or MASTER_PORT among the job's variables also counts for torchrun and `${run:...}`."""
+    names = spec.environment.values.keys() & {"MASTER_ADDR", "MASTER_PORT"}
+    if not names:
+        return spec, values
+    variables = with_node_variables(spec).environment.values
+    given = {name: fill_text(variables[name], values) for name in names}
+    environment = replace(spec.environment, values={**spec.environment.values, **given})
+    return replace(spec, environment=environment), {**values, **{name.lower(): text for name, text in given.items()}}
+
+
 def fill_text(text: str, values: Values) -> str:
-    def replace(match: re.Match[str]) -> str:
+    def filled(match: re.Match[str]) -> str:
         value = values.get(match[1], match[0])
         return "" if value is None else str(value)
 
-    return _REFERENCE.sub(replace, text) if "${run:" in text else text
+    return _REFERENCE.sub(filled, text) if "${run:" in text else text
 
 
 def fill(data: Any, values: Values) -> Any:

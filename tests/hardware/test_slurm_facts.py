@@ -10,8 +10,8 @@ from launcher.hardware.slurm import (
     parse_gres,
     parse_nodes,
     parse_partitions,
-    read_slurm,
 )
+from launcher.hardware.slurm_site import read_slurm
 
 PARTITIONS = """\
 PartitionName=long AllowGroups=ALL Default=YES QoS=N/A DefaultTime=NONE MaxNodes=UNLIMITED MaxTime=3-00:00:00 State=UP

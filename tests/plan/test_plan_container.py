@@ -121,7 +121,7 @@ def test_runtimes_are_found(tmp_path, monkeypatch):
         (tmp_path / name).write_text("#!/bin/sh\necho --container-image=IMAGE\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(machines, "read_slurm", lambda env: HOST.slurm)
+    monkeypatch.setattr("launcher.hardware.slurm_site.read_slurm", lambda env, flags: HOST.slurm)
     assert machines.describe("slurm").runtimes == ("podman", "pyxis")
     assert machines.describe("local").runtimes == ("podman",)
 

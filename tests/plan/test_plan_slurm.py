@@ -32,7 +32,10 @@ def refusal(site, *overrides, machine=LOGIN):
 def test_the_defaults_come_from_the_partition(site):
     plan = site.plan(SLURM, "job.params.seen=[${hardware.gpus},${hardware.cpus}]", machine=LOGIN)
     (run,) = plan.runs
-    assert run.slurm.flags == {"job-name": "probe", "time": 1440, "nodes": 1, "ntasks-per-node": 1, "gpus-per-node": 1}
+    assert run.slurm.flags == {
+        "job-name": "probe", "time": 1440, "nodes": 1, "ntasks-per-node": 1, "gpus-per-node": 1, "cpus-per-task": 8,
+        "mem": "64G",
+    }  # fmt: skip
     assert (run.limits.max_runtime_s, run.slurm.max_array_size, run.program.params["seen"]) == (86400, 101, [1, None])
     assert "limit, 1d" in plan.notes[0]
     short = site.run(SLURM, "cluster.partition=short", machine=LOGIN)

@@ -130,7 +130,7 @@ def test_a_hopeless_sweep_halts(project):
 
 
 def test_a_required_variable_that_does_not_reach_the_node(project):
-    needs = ("cluster.required_env_vars=[MY_TOKEN]", "cluster.sbatch.export=NONE")
+    needs = ("cluster.required_env_vars=[MY_TOKEN]", "cluster.setup=['unset MY_TOKEN']")
     (run,) = project.json(*TRUE, *SLURM, *needs, "--wait", env={"MY_TOKEN": "not-a-real-one"}, code=1)
     assert "MY_TOKEN did not reach node" in run["detail"]
     assert "MY_TOKEN" in log_of(run)

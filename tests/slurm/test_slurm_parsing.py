@@ -2,9 +2,10 @@
 
 import pytest
 
-from launcher.executors.slurm.job import parse_fields, stop_reason
+from launcher.executors.slurm.job import stop_reason
 from launcher.executors.slurm.queue import Job, parse_jobs
 from launcher.executors.slurm.script import share
+from launcher.hardware.slurm import parse_fields
 
 TOKEN = "0123456789abcdef"
 SCRIPT = f"/a|b/runs/.launcher/slurm/{TOKEN}/job.sh"

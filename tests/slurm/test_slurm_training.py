@@ -69,7 +69,7 @@ def test_preemption_midway(project):
 
 
 def test_two_nodes_of_two_ranks(project):
-    (run,) = project.json(*TRAIN, "cluster=slurm", "hardware.nodes=2", "hardware.gpus=2", "--wait")
+    (run,) = project.json(*TRAIN, "cluster=slurm", "hardware.nodes=2", "hardware.gpus=2", "hardware.cpus=2", "--wait")
     assert "on 4 x 1-thread CPU" in log_of(run)
     assert run["metrics"]["step"] == 15
     assert weights(run)

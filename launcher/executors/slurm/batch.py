@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from typing import Optional
 
-from launcher.executors.slurm import queue
+from launcher.executors.slurm import commands, queue, setup
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.job import ThisJob
 from launcher.executors.slurm.submission import ENDINGS, SENT, TASKS, Sent, Tasks, folder_of, results_dir_of
@@ -32,6 +32,7 @@ def main() -> int:
 
 
 def _carry_out(submission: str) -> int:
+    prepared = setup.outcome(submission)
     job, results_dir = ThisJob(), results_dir_of(submission)
     tasks = records.read(f"{submission}/{TASKS}", Tasks)
     if not tasks:
@@ -44,9 +45,14 @@ def _carry_out(submission: str) -> int:
     spec = launch.spec()
     attempt = _previous(folder, spec, launch.number, job)
     if attempt is None or attempt.retry:
-        spec = replace(spec, limits=_within(spec.limits, job.seconds_left()))
+        assert spec.slurm
+        job.watch_for_preemption(spec.slurm.silent_grace_s)
+        if prepared.failure and job.interruption(set(), True):  # Slurm ended the script, and has its own plans for it
+            return 1
+        spec = replace(setup.after_setup(spec), limits=_within(spec.limits, job.seconds_left()))
+        placement = replace(_placement(spec, job), remarks=prepared.remarks, failure=prepared.failure)
         with watched():
-            attempt = run_attempt(folder, launch, spec, _placement(spec, job))
+            attempt = run_attempt(folder, launch, spec, placement)
     if attempt is None or attempt.state == states.RUNNING:
         print(f"launcher: {task.id} is complete, cancelled, or in another job's hands")
         return 0
@@ -89,14 +95,22 @@ def spreading(spec: RunSpec) -> tuple[str, tuple[str, ...]]:
     """The master's address, and the command that starts a task on each node or for each rank, if there are several."""
     env, need = os.environ, spec.resources
     per_node = max(1, need.gpus) if spec.program.distributed == "ranks" else 1
-    master_addr = env.get("SLURMD_NODENAME", os.uname().nodename) if need.nodes > 1 else "127.0.0.1"
-    if need.nodes * per_node == 1 or TUNER in spec.program.target:
+    master_addr = _first_node() if need.nodes > 1 else "127.0.0.1"
+    own = spec.slurm.srun_args if spec.slurm else ()
+    if (need.nodes * per_node == 1 and not own) or TUNER in spec.program.target:
         return master_addr, ()
     # Slurm 22.05's srun does not inherit --cpus-per-task.
     cpus = [f"--cpus-per-task={env['SLURM_CPUS_PER_TASK']}"] if "SLURM_CPUS_PER_TASK" in env else []
     shape = [f"--nodes={need.nodes}", f"--ntasks={need.nodes * per_node}", f"--ntasks-per-node={per_node}", *cpus]
     task = [sys.executable, sys.argv[0], "launcher.worker.task"]
-    return master_addr, ("srun", *shape, "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=all", *task)
+    return master_addr, ("srun", *shape, "--kill-on-bad-exit=1", "--wait=0", *own, "--export=ALL", "--input=all", *task)
+
+
+def _first_node() -> str:
+    """Rank 0's node. The batch step, and so this worker, may be on another."""
+    with contextlib.suppress(SlurmError, KeyError, IndexError):
+        return commands.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).split()[0]
+    return os.environ.get("SLURMD_NODENAME", os.uname().nodename)
 
 
 def _placement(spec: RunSpec, job: ThisJob) -> Placement:

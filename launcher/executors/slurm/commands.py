@@ -1,13 +1,16 @@
 """Run Slurm's commands, unswayed by the variables that they would take for options."""
 
+import functools
 import os
 import signal
 import subprocess
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
+from launcher.hardware.slurm import parse_config
+
 _TIMEOUT_S = 120
-_OPTION_PREFIXES = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SALLOC_")
+_OPTION_PREFIXES = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SALLOC_", "SINFO_")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _NEVER_PASSED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_ERROR", "LAUNCHER_WORKER")
 _VARIABLES_OF = {
@@ -22,7 +25,18 @@ class SlurmError(Exception):
     pass
 
 
-def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), cwd: Optional[str] = None) -> str:
+@functools.cache
+def config(cluster: Optional[str] = None) -> dict[str, str]:
+    """The settings of this machine's cluster, or of the one named."""
+    return parse_config(run(["scontrol", "show", "config"], cluster=cluster))
+
+
+def sibling(cluster: Optional[str]) -> Optional[str]:
+    """The name, unless it is this machine's own cluster. Naming a cluster needs the accounting database."""
+    return cluster if cluster and cluster != config().get("ClusterName") else None
+
+
+def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), cluster: Optional[str] = None) -> str:
     """`flags` are those of the script to be submitted: an SBATCH_* variable would beat its #SBATCH line."""
     overriding = {
         f"SBATCH_{name}" for flag in flags for name in _VARIABLES_OF.get(flag, (flag.upper().replace("-", "_"),))
@@ -33,11 +47,12 @@ def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), c
         if name in _NEEDED or not (name.startswith(_OPTION_PREFIXES) or name.endswith("_VISIBLE_DEVICES"))
         if name not in overriding and name not in _NEVER_PASSED
     }
+    env.update({"SLURM_CLUSTERS": cluster} if cluster else {})
     # The child inherits the mask. Slurm's TERM reaches every process of a job, and would cut our own requeue short.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         done = subprocess.run(
-            command, input=stdin, env=env, cwd=cwd, capture_output=True, encoding="utf-8", errors="surrogateescape",
+            command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="surrogateescape",
             timeout=_TIMEOUT_S, start_new_session=True,
         )  # fmt: skip
     except subprocess.TimeoutExpired:

@@ -1,8 +1,8 @@
 """The Slurm job that the worker finds itself in: why it is being stopped, and how it goes on."""
 
 import contextlib
+import math
 import os
-import re
 import signal
 import time
 from datetime import datetime
@@ -11,9 +11,15 @@ from typing import Optional
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.submission import SCRIPT
+from launcher.executors.slurm.watchdog import Errand
+from launcher.hardware.slurm import parse_fields
+from launcher.hardware.slurm_limits import parse_time
 from launcher.runs import states
 
-_PREEMPTION_POLL_S = 10.0
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 20.0, 300.0
+_GUESS_AFTER_S = 1.0  # a signalled job is told to save by then, whether or not Slurm has said why
+_PATIENCE_S = 5.0  # before the job starts, and after it has ended
+_BACKSTOP_LEAD_S = 90  # the script's signal is due 10 s before the limit, and Slurm may send it a minute early
 _TRIES = 3
 
 
@@ -27,26 +33,49 @@ class ThisJob:
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         self._reason: Optional[str] = None
         self._grace_end: Optional[str] = None
-        self._next_poll = time.monotonic() + _PREEMPTION_POLL_S if _is_preemptible() else None
+        self._errand = Errand(self._line)
+        self._end = math.inf
+        self._poll_s = self._next_poll = math.inf
+        self._signalled_at: dict[int, float] = {}
 
     def seconds_left(self) -> Optional[int]:
-        fields = self._show()
-        limit, used = (_seconds(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
-        return None if limit is None else limit - (used or 0)
+        self._errand.send()
+        fields = parse_fields(self._errand.answer(_PATIENCE_S) or "")
+        limit, used = (parse_time(fields.get(name, "")) for name in ("TimeLimit", "RunTime"))
+        if limit is None:
+            return None
+        self._end = time.monotonic() + limit - (used or 0)
+        return limit - (used or 0)
+
+    def watch_for_preemption(self, silent_grace_s: dict[str, int]) -> None:
+        """At the start of a GraceTime Slurm signals only job steps, and the worker is none: it has to ask."""
+        if grace_s := silent_grace_s.get(os.environ.get("SLURM_JOB_PARTITION", "")):
+            self._poll_s = min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, grace_s / 4))
+            self._next_poll = time.monotonic() + self._poll_s
 
     def interruption(self, caught: set[int], final: bool) -> Optional[str]:
-        """Why Slurm wants the job to stop, if it does. TERM alone does not tell preemption from scancel."""
-        # With a GraceTime, preemption signals only job steps, and the worker is none.
-        due = self._next_poll is not None and time.monotonic() > self._next_poll
-        if final or (not self._reason and (due or signal.SIGTERM in caught)):
-            fields = self._show(_TRIES if final else 1)
-            self._reason = stop_reason(fields, self._restarts, self._grace_end) or self._reason
-            if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
-                self._grace_end = fields.get("EndTime")
-            if signal.SIGTERM in caught and not self._reason:
-                self._reason = "preempted"
-            self._next_poll = self._next_poll and time.monotonic() + _PREEMPTION_POLL_S
-        return self._reason or ("timeout" if signal.SIGURG in caught and not final else None)
+        """Why Slurm wants the job to stop, if it does. Waits for Slurm only if `final`, when the job has ended.
+
+        No signal tells by itself: TERM is preemption or scancel, and our own signal the time limit or preemption.
+        """
+        now = time.monotonic()
+        fresh = (caught & {signal.SIGTERM, signal.SIGURG}) - self._signalled_at.keys()
+        self._signalled_at.update(dict.fromkeys(fresh, now))
+        if final or fresh or (now > self._next_poll and not self._reason and not self._errand.unanswered):
+            self._errand.send()
+            self._next_poll = now + self._poll_s
+        fields = parse_fields(self._errand.answer(_PATIENCE_S if final else 0.0) or "")
+        self._reason = stop_reason(fields, self._restarts, self._grace_end) or self._reason
+        if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
+            self._grace_end = fields.get("EndTime")
+        if self._reason or not self._signalled_at:
+            return self._reason
+        first = min(self._signalled_at.values())
+        if self._errand.unanswered and not final and now < first + _GUESS_AFTER_S:
+            return None
+        if signal.SIGTERM in caught or first < self._end - _BACKSTOP_LEAD_S < math.inf:
+            return "preempted"
+        return None if final else "timeout"
 
     def go_on(self, folder: str, flags: tuple[str, ...]) -> None:
         """Queue the next attempt. Raises SlurmError if that cannot be done."""
@@ -71,16 +100,14 @@ class ThisJob:
 
     def _show(self, tries: int = 1) -> dict[str, str]:
         """Empty if Slurm does not answer."""
+        return parse_fields(self._line(tries))
+
+    def _line(self, tries: int = _TRIES) -> str:
         for attempt in range(tries):
             time.sleep(attempt)
             with contextlib.suppress(SlurmError):
-                return parse_fields(commands.run(["scontrol", "--oneliner", "show", "job", self.id]))
-        return {}
-
-
-def parse_fields(text: str) -> dict[str, str]:
-    """The first of each, since a later comment or path may hold anything."""
-    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", text.partition("\n")[0])))
+                return commands.run(["scontrol", "--oneliner", "show", "job", self.id])
+        return ""
 
 
 def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] = None) -> Optional[str]:
@@ -113,16 +140,3 @@ def _ended_by_preemption(fields: dict[str, str], grace_end: Optional[str]) -> bo
 def _was_requeued(fields: dict[str, str], restarts: int) -> bool:
     shown = fields.get("Restarts", "")
     return shown.isdecimal() and int(shown) > restarts
-
-
-def _is_preemptible() -> bool:
-    try:
-        partition = commands.run(["scontrol", "--oneliner", "show", "partition", os.environ["SLURM_JOB_PARTITION"]])
-    except (SlurmError, KeyError):
-        return True
-    return parse_fields(partition).get("PreemptMode") != "OFF"
-
-
-def _seconds(text: str) -> Optional[int]:
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
-    return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1))) if match else None

@@ -8,6 +8,7 @@ from typing import Optional
 
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.commands import SlurmError
+from launcher.executors.slurm.reasons import in_words
 from launcher.executors.slurm.submission import SENT, Sent, folder_of, token_in
 from launcher.runs import process, records, states
 from launcher.runs.folder import Owner, SlurmTask
@@ -42,9 +43,9 @@ class Job:
 Jobs = dict[tuple[str, int], Job]  # by token and array index
 
 
-def list_jobs(uid: int) -> Jobs:
+def list_jobs(uid: int, cluster: Optional[str] = None) -> Jobs:
     listing = ["squeue", "--noheader", "--all", "--array", "--states=all", f"--user={uid}", "--format=%i|%T|%r|%o"]
-    return parse_jobs(commands.run(listing))
+    return parse_jobs(commands.run(listing, cluster=cluster))
 
 
 def parse_jobs(text: str) -> Jobs:
@@ -62,10 +63,10 @@ def parse_jobs(text: str) -> Jobs:
     return jobs
 
 
-def cancel(job_ids: list[str]) -> None:
+def cancel(job_ids: list[str], cluster: Optional[str] = None) -> None:
     for start in range(0, len(job_ids), _IDS_A_COMMAND):
         try:
-            commands.run(["scancel", *job_ids[start : start + _IDS_A_COMMAND]])
+            commands.run(["scancel", *job_ids[start : start + _IDS_A_COMMAND]], cluster=commands.sibling(cluster))
         except SlurmError:
             continue  # ended meanwhile, or out of reach: its worker will find the cancel mark and leave
 
@@ -73,8 +74,9 @@ def cancel(job_ids: list[str]) -> None:
 class Poller:
     """An old answer may call a job alive for too long, which is harmless. It is never trusted to call one gone."""
 
-    def __init__(self, uid: int) -> None:
-        self._uid = uid
+    def __init__(self, uid: int, cluster: Optional[str]) -> None:
+        self._uid, self._cluster = uid, cluster
+        self._sibling: Optional[str] = None  # known once a job has been missed here
         self._jobs: Jobs = {}
         self._error: Optional[str] = None
         self._asked = -math.inf
@@ -92,33 +94,54 @@ class Poller:
             long_ago = sent and sent.at < time.time() - _CLOCK_SKEW_S
             self._settled[key] = -math.inf if long_ago else time.monotonic(), sent
         since, sent = self._settled[key]
-        job = self._jobs.get((task.token, task.index))
+        place = task.token, task.index
+        job = self._jobs.get(place)
         if time.monotonic() > self._asked + self._pause or (self._asked < since and not (job and job.active)):
             self._ask()
-            job = self._jobs.get((task.token, task.index))
+        if place not in self._jobs and not self._error:
+            self._look_further()
+        job = self._jobs.get(place)
         job_id = job.id if job else sent.job_ids.get(str(task.index)) if sent else None
         if self._error:
             return Presence(None, f"Slurm cannot be asked: {self._error}", job_id)
         if job and job.active:
             queued = job.state != "RUNNING"
-            reason = f"waiting: {job.reason}" if job.state == "PENDING" and job.reason != "None" else None
-            return Presence(True, reason, job_id, queued)
+            return Presence(True, in_words(job.id, job.state, job.reason) if queued else None, job_id, queued)
         if sent and str(task.index) not in sent.job_ids:
             return Presence(False, f"not submitted: {sent.error}")
+        if not job and self._is_hidden():
+            fix = "its owner can see it, and `launcher cancel` gives it up"
+            return Presence(None, f"Slurm does not show other users' jobs; {fix}", job_id)
         return _gone(folder, job, job_id) if job_id else Presence(False, "not submitted: the launcher was stopped")
 
     def _ask(self) -> None:
         try:
-            self._jobs, self._error = list_jobs(self._uid), None
+            self._jobs, self._error = list_jobs(self._uid, self._sibling), None
         except SlurmError as error:
-            self._error = str(error)
+            self._error = f"it is on cluster {self._sibling}: {error}" if self._sibling else str(error)
         self._asked = time.monotonic()
         self._pause = min(_LONGEST_PAUSE_S, self._pause * 1.5)
+
+    def _look_further(self) -> None:
+        """Clusters can share a disk, so a job that is missing here may be another's."""
+        try:
+            if not self._sibling and commands.sibling(self._cluster):
+                self._sibling = self._cluster
+                self._ask()
+        except SlurmError as error:
+            self._error = str(error)
+
+    def _is_hidden(self) -> bool:
+        try:
+            return os.getuid() not in (0, self._uid) and "jobs" in commands.config(self._sibling).get("PrivateData", "")
+        except SlurmError:
+            return True
 
 
 def _gone(folder: str, job: Optional[Job], job_id: str) -> Presence:
     if job and job.state in _VERDICTS:
-        return Presence(False, f"Slurm says {job.state}", job_id, verdict=_VERDICTS[job.state])
+        fix = f"; {states.MORE_MEMORY}" * (job.state == "OUT_OF_MEMORY")
+        return Presence(False, f"Slurm says {job.state}{fix}", job_id, verdict=_VERDICTS[job.state], seen_to_end=True)
     log = f"{folder}/{job_id}.log"
     if not job and not os.path.exists(log):  # Slurm forgets a job minutes after its end; this one never began
         return Presence(False, "it left Slurm's queue without starting", job_id, verdict=(states.CANCELLED, None))
@@ -127,4 +150,5 @@ def _gone(folder: str, job: Optional[Job], job_id: str) -> Presence:
     last = read_tail(log, 2000).strip().rpartition("\n")[2]
     if not os.path.exists(log):
         last = "no log was written: do the nodes see the results folder?"
-    return Presence(False, f"its Slurm job ended{': ' + last if last else ''} ({log})", job_id, crashed=True)
+    detail = f"its Slurm job ended{': ' + last if last else ''} ({log})"
+    return Presence(False, detail, job_id, crashed=True, seen_to_end=bool(job))

@@ -6,8 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Optional
 
-from submitit.slurm.slurm import SlurmExecutor
-
+from launcher.executors.slurm import setup
 from launcher.executors.slurm.submission import Task, folder_of
 from launcher.runs import codec
 from launcher.runs.spec import RunSpec, Slurm
@@ -23,24 +22,7 @@ class Array:
     script: str
     throttle: Optional[int]
     after: Optional[int]  # the array that must end first, where there are more arrays than max_parallel
-
-
-class _WorkerExecutor(SlurmExecutor):
-    """Runs our worker as the batch step: no pickle, and no srun between it and Slurm's signals."""
-
-    @classmethod
-    def affinity(cls) -> int:
-        return 2  # rendering needs no srun on PATH
-
-    def render(self, command: str, flags: dict[str, Any], setup: tuple[str, ...]) -> str:
-        self.update_parameters(
-            additional_parameters=flags, setup=list(setup) or None, use_srun=False, stderr_to_stdout=True,
-            **dict.fromkeys(("job_name", "time", "nodes", "wckey")),
-        )  # fmt: skip
-        lines = self._make_submission_file_text(command, "").split("\n")
-        # submitit cannot be told to leave out a flag, and its variable would make it take the job for its own.
-        removed = tuple(f"#SBATCH --{flag}=" for flag, value in flags.items() if value is None)
-        return "\n".join(line for line in lines if not line.startswith((*removed, "export SUBMITIT_EXECUTOR=")))
+    cluster: Optional[str]
 
 
 def plan_arrays(runs: list[RunSpec], tasks: list[Task], workdirs: list[str]) -> list[Array]:
@@ -59,7 +41,8 @@ def plan_arrays(runs: list[RunSpec], tasks: list[Task], workdirs: list[str]) -> 
         token = hashlib.sha256(codec.dumps([spec.results_dir, spec.slurm, own]).encode()).hexdigest()[:16]
         flags = _flags(spec, token, workdirs[members[0]], len(members), throttle)
         after = number - limit if limit and number >= limit else None
-        arrays.append(Array(token, tuple(members), own, flags, _render(spec, token, flags), throttle, after))
+        script = _render(spec, token, flags)
+        arrays.append(Array(token, tuple(members), own, flags, script, throttle, after, _request(spec).cluster))
     return arrays
 
 
@@ -88,6 +71,7 @@ def _flags(spec: RunSpec, token: str, workdir: str, size: int, throttle: Optiona
     flags: dict[str, Any] = {
         "chdir": workdir,
         "export": "ALL",  # secrets travel in the environment
+        "open-mode": "append",
         "output": f"{logs}/%A_%a.log" if size > 1 else f"{logs}/%j.log",
         "signal": "B:URG@10",  # a backstop behind the worker's own deadline
     }
@@ -97,6 +81,12 @@ def _flags(spec: RunSpec, token: str, workdir: str, size: int, throttle: Optiona
 
 
 def _render(spec: RunSpec, token: str, flags: dict[str, Any]) -> str:
+    """The worker is the batch step itself, with no srun between it and Slurm's signals."""
     request, folder = _request(spec), folder_of(spec.results_dir, token)
-    command = ["exec", request.python, bundle.path_in(spec.results_dir), "launcher.executors.slurm.batch", folder]
-    return _WorkerExecutor("/").render(shlex.join(command), flags, request.setup)
+    worker = shlex.join([request.python, bundle.path_in(spec.results_dir), "launcher.executors.slurm.batch", folder])
+    options = [
+        f"#SBATCH --{flag}" if value is True else f"#SBATCH --{flag}={shlex.quote(str(value))}"
+        for flag, value in sorted(flags.items())
+        if value is not None
+    ]
+    return "\n".join(["#!/bin/bash", *options, "", *setup.script_lines(spec, folder, worker), f"exec {worker}", ""])

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from dataclasses import dataclass
 from typing import Callable, Optional
 
 from launcher.executors.slurm import commands, queue
@@ -16,20 +17,42 @@ from launcher.transport import bundle
 
 _SUBMIT_LIMIT = re.compile(r"MaxSubmit|GrpSubmit|Resource temporarily unavailable", re.IGNORECASE)
 _NO_ANSWER = re.compile(r"timed out|Unable to contact|Zero Bytes|Connection re|communication", re.IGNORECASE)
+_NO_NODES = re.compile(r"configuration is not avail|node not avail|nodes are busy|not available now", re.IGNORECASE)
+_IN_SERVICE = ("idle", "mixed", "allocated", "completing")
 _LOOKS_AFTER_TIMEOUT = 3
 
 
-def objection(array: Array) -> Optional[str]:
-    """Why Slurm would not take the jobs, and the fix. A full queue is no mistake of the user's, and passes."""
+@dataclass(frozen=True)
+class Verdict:
+    refusal: Optional[str] = None  # why Slurm would not take the jobs, and the fix
+    note: Optional[str] = None
+
+
+def try_out(array: Array) -> Verdict:
+    """Show the script to `sbatch --test-only`. A full queue or a drained node is no mistake of the user's."""
     one = ["--array=0"] if "array" in array.flags else []
     try:
         commands.run(["sbatch", "--test-only", *one], stdin=array.script, flags=array.flags)
     except SlurmError as error:
         if _NO_ANSWER.search(str(error)):
-            return f"Slurm does not answer: {error}. Repeat the command once it does."
+            return Verdict(f"Slurm does not answer: {error}. Repeat the command once it does.")
+        if _NO_NODES.search(str(error)) and (resting := _out_of_service(array)):
+            return Verdict(note=f"No node can take the runs just now. They wait for those out of service: {resting}.")
         if not _SUBMIT_LIMIT.search(str(error)):
-            return f"sbatch --test-only refuses the job: {error}. Check cluster.account, .qos, .sbatch and hardware.*."
-    return None
+            keys = "cluster.partition, .account, .qos, .sbatch, job.max_runtime and hardware.*"
+            return Verdict(f"sbatch --test-only refuses the job: {error}. Check {keys}.")
+    return Verdict()
+
+
+def _out_of_service(array: Array) -> str:
+    """The nodes that --test-only leaves out of account, although sbatch itself counts on them."""
+    where = [f"--partition={array.flags['partition']}"] if "partition" in array.flags else []
+    listing = ["sinfo", "--noheader", "--format=%a %T %N", *where]
+    with contextlib.suppress(SlurmError):
+        lines = map(str.split, commands.run(listing, cluster=array.flags.get("clusters")).splitlines())
+        resting = (line[2] for line in lines if len(line) == 3 and (line[0] != "up" or line[1] not in _IN_SERVICE))
+        return ",".join(dict.fromkeys(resting))
+    return ""
 
 
 def submit(
@@ -60,9 +83,8 @@ def _submit(
                 os.unlink(f"{folder}/{name}")
         records.write_bytes(f"{folder}/{SCRIPT}", os.fsencode(array.script))
         records.write(f"{folder}/{TASKS}", Tasks(array.tasks, tuple(array.flags), sweep, halt_after))
-        owners = (
-            Owner(me, f"{folder}/{TASKS}", SlurmTask(array.token, i, os.getuid())) for i in range(len(array.tasks))
-        )
+        places = (SlurmTask(array.token, i, os.getuid(), array.cluster) for i in range(len(array.tasks)))
+        owners = (Owner(me, f"{folder}/{TASKS}", place) for place in places)
         claimed.append([i for i, owner in enumerate(owners) if claim(array.members[i], owner)])
     job_ids: dict[int, str] = {}
     parents: list[set[str]] = []
@@ -118,7 +140,7 @@ def _arrived(array: Array, indices: list[int]) -> Optional[str]:
     for look in range(_LOOKS_AFTER_TIMEOUT):
         time.sleep(look)
         with contextlib.suppress(SlurmError):
-            job = queue.list_jobs(os.getuid()).get((array.token, indices[0]))
+            job = queue.list_jobs(os.getuid(), array.flags.get("clusters")).get((array.token, indices[0]))
             if job and job.active:
                 return job.id.partition("_")[0]
     return None
