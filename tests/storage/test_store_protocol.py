@@ -44,3 +44,15 @@ def test_there_and_back(any_store, tmp_path, size):
 def test_no_key_escapes(any_store, key):
     with pytest.raises(StoreError):
         any_store.write({key: b"x"})
+
+
+def test_an_upload_deletes_once_its_own_files_are_in(any_store, tmp_path):
+    store = any_store
+    (tmp_path / "new").write_bytes(b"new")
+    store.write({"old/a": b"1", "old/b": b"2", "same": b"3"})
+    files, unwanted = {"same": str(tmp_path / "new")}, ["old/a", "absent", "same", "seal"]
+    with pytest.raises(ZeroDivisionError):
+        store.upload(files, lambda _: 1 / 0, delete=unwanted)
+    assert store.read("old/a") == b"1"
+    store.upload(files, lambda _: {"seal": b"4"}, delete=unwanted)
+    assert {item.key: store.read(item.key) for item in store.items("")} == {"old/b": b"2", "same": b"new", "seal": b"4"}

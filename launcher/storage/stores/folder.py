@@ -69,6 +69,8 @@ class FolderStore:
         files: Mapping[str, str],
         seal: Callable[[dict[str, str]], Mapping[str, bytes]],
         progress: Optional[Progress] = None,
+        *,
+        delete: Sequence[str] = (),
     ) -> None:
         targets = [self._path(key) for key in files]
         with workers(progress) as (pool, report):
@@ -77,7 +79,9 @@ class FolderStore:
                 return self._ask(lambda: _replace(target, chunks(source), report))
 
             digests = dict(zip(files, pool.map(send, files.values(), targets)))
-        self.write(seal(digests))
+        small = seal(digests)
+        self.write(small)
+        self.delete([key for key in delete if key not in files and key not in small])
 
     def download(
         self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None

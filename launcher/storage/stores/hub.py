@@ -11,6 +11,7 @@ from typing import IO, Callable, Optional
 
 from launcher.storage.stores.common import checked, folder_key, high_water, workers
 from launcher.storage.stores.hub_client import LOG_IN, get, may, status_of, user_token
+from launcher.storage.stores.hub_commit import Addition
 from launcher.storage.stores.hub_repo import HubRepo
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 
@@ -86,8 +87,11 @@ class HubStore(HubRepo):
         files: Mapping[str, str],
         seal: Callable[[dict[str, str]], Mapping[str, bytes]],
         progress: Optional[Progress] = None,
+        *,
+        delete: Sequence[str] = (),
     ) -> None:
         sources = {self._path(checked(key)): path for key, path in files.items()}
+        unwanted = [self._path(checked(key)) for key in delete]
         self._try(self._writable_head)
         additions = self._try(lambda: self._staged(sources))
         if progress:
@@ -95,21 +99,12 @@ class HubStore(HubRepo):
         hashes = {one.path: one.sha256 for one in additions}
         small = seal({key: hashes[self._path(checked(key))] for key in files})
         last = {self._path(checked(key)): data for key, data in small.items()}
-        if not (sources or last):
+        unwanted = [path for path in unwanted if path not in sources and path not in last]
+        if not (sources or last or self._try(lambda: self._files_among(unwanted))):
             return
         self._wait_turn()
         additions += self._try(lambda: self._staged(last))
-        # The mark tells, after a lost answer, whether the commit landed.
-        mark, sent = uuid.uuid4().hex[:12], False
-
-        def attempt() -> None:
-            nonlocal sent
-            if sent and any(mark in row["title"] for row in get(self._api("commits")).json()):
-                return
-            sent = True
-            self._commit(f"Write {posixpath.commonpath([*sources, *last]) or 'files'} ({mark})", additions)
-
-        self._try(attempt)
+        self._commit_once(additions, unwanted)
 
     def download(
         self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
@@ -133,18 +128,29 @@ class HubStore(HubRepo):
     def delete(self, keys: Sequence[str]) -> None:
         paths = [self._path(checked(key)) for key in keys]
         self._require_main()
+        if self._try(lambda: self._files_among(paths)):
+            self._wait_turn()
+            self._commit_once([], paths)
+
+    def _commit_once(self, added: Sequence[Addition], unwanted: Sequence[str]) -> None:
+        """Add and delete files in one commit. A mark in its title tells, after a lost answer, whether it landed."""
+        mark, sent = uuid.uuid4().hex[:12], False
 
         def attempt() -> None:
+            nonlocal sent
+            if sent and any(mark in row["title"] for row in get(self._api("commits")).json()):
+                return
             for left in reversed(range(RACES)):
                 # The Hub refuses a whole commit that deletes an absent file.
-                present = [row["path"] for row in self._files_among(paths)]
-                if not present:
+                present = [row["path"] for row in self._files_among(unwanted)]
+                if not (added or present):
                     return
-                self._wait_turn()
+                verb, paths = ("Write", [one.path for one in added]) if added else ("Delete", present)
+                sent = True
                 try:
-                    return self._commit(f"Delete from {posixpath.commonpath(present) or 'the repo'}", deleted=present)
+                    return self._commit(f"{verb} {posixpath.commonpath(paths) or 'files'} ({mark})", added, present)
                 except Exception as error:
-                    if status_of(error) != 404 or not left:
+                    if status_of(error) != 404 or not (present and left):
                         raise
 
         self._try(attempt)

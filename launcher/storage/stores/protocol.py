@@ -54,10 +54,13 @@ class Store(Protocol):
         files: Mapping[str, str],
         seal: Callable[[dict[str, str]], Mapping[str, bytes]],
         progress: Optional[Progress] = None,
+        *,
+        delete: Sequence[str] = (),
     ) -> None:
         """Send `files` (key to path), then write what `seal` makes of their SHA-256s: last, or in the same commit.
 
-        If `seal` raises, nothing of its own is written.
+        The keys in `delete` go once all that is in: last, or in that commit too. One that is absent, or that this call
+        writes, is passed over. If `seal` raises, nothing of its own is written and nothing is deleted.
         """
 
     def download(

@@ -81,6 +81,8 @@ class S3Store(S3Bucket):
         files: Mapping[str, str],
         seal: Callable[[dict[str, str]], Mapping[str, bytes]],
         progress: Optional[Progress] = None,
+        *,
+        delete: Sequence[str] = (),
     ) -> None:
         keys = [self._key(key) for key in files]
         stamps = {path: self._ask(functools.partial(stamp, path)) for path in files.values()}
@@ -101,7 +103,9 @@ class S3Store(S3Bucket):
             for key, upload in unfinished.items():  # their parts are billed until then
                 self._abort(key, upload)
         self._ask(lambda: _require_unchanged(stamps))
-        self.write(seal(digests))
+        small = seal(digests)
+        self.write(small)
+        self.delete([key for key in delete if key not in files and key not in small])
 
     def download(
         self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
