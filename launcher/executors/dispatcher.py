@@ -149,7 +149,7 @@ class _Dispatcher:
 
     def _after(self, run: Run, worker: Process) -> None:
         listing = run.folder.look()
-        if listing.launch != run.launch.number:
+        if listing.launch != run.launch.number or _is_replaced(run):
             return
         attempt = run.folder.attempt(listing.attempt)
         if attempt is None or attempt.worker.pid != worker.pid:
@@ -186,19 +186,25 @@ class _Dispatcher:
             while self._inbox.fds:
                 self._inbox.read()
             for run in filter(None, itertools.chain([self._head], itertools.starmap(self._load, self._queue))):
-                run.folder.mark(run.launch.number, "cancel", reason)
+                if not _is_replaced(run):
+                    run.folder.mark(run.launch.number, "cancel", reason)
             self._queue.clear()
 
 
 def _is_withdrawn(run: Run) -> bool:
     """Cancelled, deleted, or set aside by --rerun, whose new folder has a launch of the same number."""
-    if os.path.exists(run.folder.of_launch(run.launch.number, "cancel")):
+    if run.folder.is_marked(run.launch.number, "cancel"):
         return True
     try:
         launch = run.folder.launch(run.launch.number)
     except OSError:
         return False  # could not look; its worker will say why
     return not launch or launch.owner != run.launch.owner
+
+
+def _is_replaced(run: Run) -> bool:
+    launch = run.folder.launch(run.launch.number)
+    return launch is not None and launch.owner != run.launch.owner
 
 
 def main() -> None:

@@ -8,6 +8,7 @@
 Launches and attempts are only ever added, each by an exclusive create. That is what settles every race.
 """
 
+import errno
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from launcher.runs.states import RUNNING
 
 RECORDS = ".launcher"
 HASH_DIGITS = 12
+# Where the disk has no room for a mark, the launch's record is given one of these modification times instead.
+_MARK_TIMES = {"cancel": 1_000_002, "kill": 1_000_004}
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,8 @@ class RunFolder:
                 attempt = max(attempt, int(name[8:]))
             elif name.startswith("launch-") and name.endswith(".json") and name[7:-5].isdigit():
                 launch = max(launch, int(name[7:-5]))
+        if launch and "completed" not in names:
+            names += [f"launch-{launch}.{mark}" for mark in self._marks_in_time(launch)]
         return Listing(launch, attempt, frozenset(names))
 
     def launch(self, number: int) -> Optional[Launch]:
@@ -154,8 +159,24 @@ class RunFolder:
         return records.create(self.of_launch(launch.number), launch)
 
     def mark(self, launch: int, mark: str, why: str = "") -> None:
-        with open(self.of_launch(launch, mark), "w", encoding="utf-8") as file:
-            file.write(why)
+        try:
+            with open(self.of_launch(launch, mark), "w", encoding="utf-8") as file:
+                file.write(why)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or mark not in _MARK_TIMES:
+                raise
+            if not self.is_marked(launch, mark):
+                os.utime(self.of_launch(launch), (_MARK_TIMES[mark],) * 2)
+
+    def is_marked(self, launch: int, mark: str) -> bool:
+        return os.path.exists(self.of_launch(launch, mark)) or mark in self._marks_in_time(launch)
+
+    def _marks_in_time(self, launch: int) -> tuple[str, ...]:
+        try:
+            modified = os.stat(self.of_launch(launch)).st_mtime
+        except OSError:
+            return ()
+        return {_MARK_TIMES["cancel"]: ("cancel",), _MARK_TIMES["kill"]: ("cancel", "kill")}.get(int(modified), ())
 
     def why(self, launch: int, mark: str) -> Optional[str]:
         try:

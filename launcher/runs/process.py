@@ -8,7 +8,8 @@ from typing import Optional
 
 HEARTBEAT_S = 15
 _FRESH_S = 60
-_DEAD_S = 180
+CLOCK_SKEW_S = 120  # that the clocks of two machines may differ by
+_DEAD_S = _FRESH_S + CLOCK_SKEW_S
 HAS_PROC = os.path.exists("/proc/self/stat")
 
 
@@ -31,11 +32,12 @@ def is_here(process: Process) -> bool:
 
 
 def is_alive(process: Process, heartbeat: str) -> Optional[bool]:
-    """None if it cannot be told. A process on another machine is judged by the age of its heartbeat file."""
+    """None if it cannot be told. A process on another machine is judged by the age of its heartbeat file.
+
+    So is one from before a reboot, since two machines can have one host name.
+    """
     if is_here(process):
         return _started(process.pid) == process.started
-    if process.host == os.uname().nodename and process.boot != _kernel()[0]:
-        return False
     try:
         age = time.time() - os.stat(heartbeat).st_mtime
     except FileNotFoundError:

@@ -137,8 +137,8 @@ def _judge_started(
     folder: RunFolder, listing: Listing, attempt: Attempt, owner: Presence
 ) -> tuple[str, Optional[str], Optional[str]]:
     worker = process.is_alive(attempt.worker, folder.of_attempt(attempt.number))
-    if owner.slurm_job_id and owner.alive is False and not process.is_here(attempt.worker):
-        worker = bool(worker) and not owner.seen_to_end  # Slurm knows sooner than a heartbeat does
+    if owner.seen_to_end and not process.is_here(attempt.worker):
+        worker = False  # Slurm knows sooner than a heartbeat does
     if worker or (owner.alive and not owner.queued):  # an owner that has lost a worker is about to record that
         return RUNNING, None, "stopping" if attempt.warned or listing.marked("cancel") else attempt.detail
     if owner.alive:

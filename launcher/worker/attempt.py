@@ -15,6 +15,7 @@ from launcher.runs.locks import folder_lock
 from launcher.runs.spec import RunSpec
 from launcher.worker import tree
 from launcher.worker.batch_size import halvings_after
+from launcher.worker.hold import Gone, Hold
 from launcher.worker.job import Placement
 from launcher.worker.log import Log
 from launcher.worker.running import Running
@@ -27,7 +28,7 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE
 def run_attempt(
     folder: RunFolder, launch: Launch, spec: RunSpec, placement: Placement, signals: Optional[Signals] = None
 ) -> Optional[Attempt]:
-    """Returns None if the run is no longer this launch's to start. Takes over the process's signals and children."""
+    """Returns None if the run is no longer this launch's. Takes over the process's signals and children."""
     signals = signals or Signals(*STOP_SIGNALS)
     with folder_lock(folder.own("")) as run_lock:
         listing = folder.look()
@@ -50,16 +51,28 @@ def run_attempt(
             record, gpus=spec.resources.gpus * spec.resources.nodes, hourly=cost.hourly(spec.resources),
             earlier_gpu_hours=gpu_hours, earlier_cost=money, halvings=halvings_after(spec, previous),
         )  # fmt: skip
-        with contextlib.closing(Log.open(folder.of_attempt(number, "log"))) as log:
-            running = Running(folder, launch, spec, placement, record, log, signals)
+        with contextlib.closing(Hold(folder, launch, number)) as hold:
             try:
-                ended = running.execute((*placement.locks, run_lock))
-            except Exception as error:
-                is_disk = isinstance(error, OSError) and error.errno in _DISK_FAULTS
-                log.remark(str(error) if is_disk else traceback.format_exc().rstrip())
-                state, cause = (states.INTERRUPTED, "storage") if is_disk else (states.FAILED, "crash")
-                ended = replace(running.record, state=state, cause=cause, detail=f"the worker: {error}")
-        return conclude(folder, spec, ended)
+                with contextlib.closing(Log.open(folder.of_attempt(number, "log"))) as log:
+                    running = Running(folder, launch, spec, placement, record, log, signals, hold)
+                    ended = _execute(running, (*placement.locks, run_lock))
+                hold.check()
+            except Gone:
+                tree.kill_survivors(record.worker)
+                complain(OSError(f"the records of {folder.path} were removed, so its job was killed"))
+                return None
+            return conclude(folder, spec, hold.timed(ended))
+
+
+def _execute(running: Running, locks: tuple[int, ...]) -> Attempt:
+    """A fault of the worker's own is an ending too."""
+    try:
+        return running.execute(locks)
+    except Exception as error:
+        is_disk = isinstance(error, OSError) and error.errno in _DISK_FAULTS
+        running.log.remark(str(error) if is_disk else traceback.format_exc().rstrip())
+        state, cause = (states.INTERRUPTED, "storage") if is_disk else (states.FAILED, "crash")
+        return replace(running.record, state=state, cause=cause, detail=f"the worker: {error}")
 
 
 def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown: bool = False) -> Attempt:
@@ -87,7 +100,7 @@ def settle_lost(folder: RunFolder, spec: RunSpec, attempt: Attempt) -> Attempt:
     """Close the record of an attempt whose worker is gone, once nothing of it is running."""
     tree.kill_survivors(attempt.worker)
     last_seen = os.stat(folder.of_attempt(attempt.number)).st_mtime
-    cancelled = os.path.exists(folder.of_launch(attempt.launch, "cancel"))
+    cancelled = folder.is_marked(attempt.launch, "cancel")
     state, cause = states.when_gone(states.CANCELLED if cancelled else attempt.warned)
     lost = replace(attempt, state=state, cause=cause, detail="its worker is gone", ended=last_seen)
     if folder.look().completed:

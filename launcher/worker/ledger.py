@@ -22,6 +22,7 @@ class Ledger:
         self._name = f"{os.urandom(8).hex()}.json"
         self._closed: dict[str, float] = {}
         self._due, self._is_spent = 0.0, False
+        self._began = time.monotonic()  # which no change of the clock moves
 
     def is_spent(self) -> bool:
         if not self._is_spent and time.monotonic() >= self._due:
@@ -40,7 +41,7 @@ class Ledger:
         return cost
 
     def _own(self) -> float:
-        return (time.time() - self._attempt.started) / 3600 * (self._attempt.hourly or 0.0)
+        return (time.monotonic() - self._began) / 3600 * (self._attempt.hourly or 0.0)
 
     def _others(self) -> float:
         running = 0.0

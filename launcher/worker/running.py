@@ -21,6 +21,7 @@ from launcher.worker import evidence, tree
 from launcher.worker.batch_size import halved
 from launcher.worker.bootstrap import made_ready
 from launcher.worker.environment import reserve_port
+from launcher.worker.hold import Hold
 from launcher.worker.job import Placement, as_launched, missing_variables, prepare, true_exit_code
 from launcher.worker.ledger import Ledger
 from launcher.worker.log import Log
@@ -56,9 +57,10 @@ class Running:
         record: Attempt,
         log: Log,
         signals: Signals,
+        hold: Hold,
     ) -> None:
         self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
-        self.record, self.log, self.signals = record, log, signals
+        self.record, self.log, self.signals, self._hold = record, log, signals, hold
         self.dir = folder.attempt_dir(record.number)
         self._saved_at = -math.inf
         self._sync: Optional[Sync] = None
@@ -87,6 +89,7 @@ class Running:
             ending = self._ready_and_run(locks)
         except _Stopped as stop:
             ending = self._end(*states.when_gone(stop.reason), None)
+        self._hold.check()
         ending = self._store(self._sync, ending) if self._sync else ending
         if self._ledger:
             with contextlib.suppress(OSError):
@@ -140,6 +143,7 @@ class Running:
             )  # fmt: skip
             self.spec, values = with_rendezvous(self.spec, {**values, "master_addr": self.placement.master_addr})
             ending = self._supervise(values, locks)
+        self._hold.check()
         self.metrics.poll(final=True)
         for flaw in result_flaws(self.spec.reporting, folder.path):
             self.log.remark(flaw)
@@ -237,10 +241,11 @@ class Running:
         return replace(self.record, state=state, cause=cause, detail=why and why.strip().partition("\n")[0])
 
     def _save(self) -> None:
-        records.write(self.folder.of_attempt(self.record.number), self.record)
+        self._hold.save(self.record)
         self._saved_at = time.monotonic()
 
     def _poll(self) -> bool:
+        self._hold.check()
         alive = self.metrics.poll()
         since = time.monotonic() - self._saved_at
         metrics = {**self.record.metrics, **self.metrics.latest}
@@ -257,13 +262,14 @@ class Running:
             self._save()
 
     def _stop(self, *, final: bool = False) -> Optional[Stop]:
-        number, caught = self.launch.number, self.signals.caught
+        folder, number, caught = self.folder, self.launch.number, self.signals.caught
+        self._hold.check()
         if not final:
             # A newer launch or claim means that another machine took us for dead: two must never write one run.
-            marks = (self.folder.of_launch(number, "kill"), self.folder.of_launch(number + 1))
-            if any(map(os.path.exists, marks)) or (self._sync and self._sync.overtaken):
+            is_taken = os.path.exists(folder.of_launch(number + 1)) or (self._sync and self._sync.overtaken)
+            if is_taken or folder.is_marked(number, "kill"):
                 return Stop(states.CANCELLED, at_once=True)
-            if signal.SIGINT in caught or os.path.exists(self.folder.of_launch(number, "cancel")):
+            if signal.SIGINT in caught or folder.is_marked(number, "cancel"):
                 return Stop(states.CANCELLED)
             if self._ledger and self._ledger.is_spent():
                 return Stop("budget")

@@ -23,7 +23,7 @@ from launcher.runs.status import RunStatus
 from launcher.transport import bundle
 from launcher.worker import tree
 
-ARRAY = Array("0123456789abcdef", (0,), (Task("a", 1),), {}, "", None, None)
+ARRAY = Array("0123456789abcdef", (0,), (Task("a", 1),), {}, "", None, None, None)
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_runs_are_not_being_submitted_for_ever(tmp_path, monkeypatch, fault):
     else:
         submit.submit([ARRAY], str(tmp_path), None, claim)
         os.truncate(f"{folder_of(str(tmp_path), ARRAY.token)}/{SENT}", 9)
-    assert queue.Poller(os.getuid()).presence(str(tmp_path), owners[0], owners[0].slurm).alive is False
+    assert queue.Poller(os.getuid(), None).presence(str(tmp_path), owners[0], owners[0].slurm).alive is False
 
 
 def test_a_silent_controller_is_not_blamed_on_the_config(monkeypatch):
@@ -101,7 +101,7 @@ def test_a_silent_controller_is_not_blamed_on_the_config(monkeypatch):
         raise commands.SlurmError("allocation failure: Unable to contact slurm controller (connect failure)")
 
     monkeypatch.setattr(commands, "run", run)
-    assert submit.objection(ARRAY).startswith("Slurm does not answer")
+    assert submit.try_out(ARRAY).refusal.startswith("Slurm does not answer")
 
 
 def test_a_slurm_job_does_not_outlive_its_worker(project, slurm):

@@ -42,6 +42,8 @@ def _carry_out(submission: str) -> int:
     launch = folder.launch(task.launch)
     if not launch:
         sys.exit(f"launcher: cannot read {folder.of_launch(task.launch)}")
+    if not (launch.owner and launch.owner.slurm and launch.owner.slurm.token == os.path.basename(submission)):
+        sys.exit(f"launcher: {task.id} was removed and launched again, so it is another job's")
     spec = launch.spec()
     attempt = _previous(folder, spec, launch.number, job)
     if attempt is None or attempt.retry:
@@ -54,7 +56,7 @@ def _carry_out(submission: str) -> int:
         with watched():
             attempt = run_attempt(folder, launch, spec, placement)
     if attempt is None or attempt.state == states.RUNNING:
-        print(f"launcher: {task.id} is complete, cancelled, or in another job's hands")
+        print(f"launcher: {task.id} is complete, cancelled, removed, or in another job's hands")
         return 0
     print(f"launcher: {task.id} {attempt.state}; its log is {folder.of_attempt(attempt.number, 'log')}", flush=True)
     if attempt.retry:
