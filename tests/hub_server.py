@@ -87,6 +87,7 @@ class Hub:
         self.commits = []  # those that clients made
         self.commit_lines = []  # what they sent for each, parsed
         self.requests = []  # "METHOD /path"
+        self.ranges = []  # where each download of a range began
         self.faults = []
         self.page_size = 50
         self.lfs_from = 64 * 1024
@@ -296,7 +297,13 @@ class Handler(BaseHTTPRequestHandler):
             with hub.lock:
                 reply = hub.answer(self.command, self.path, token, body)
         if how in ("refuse", "landed"):
-            reply = Reply(fault.status, {"error": "injected fault"}, fault.headers)
+            reply = Reply(
+                fault.status, {"error": fault.headers.get("X-Error-Message", "injected fault")}, fault.headers
+            )
+        elif reply.status == 200 and (asked := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))):
+            start, size = int(asked[1]), len(reply.body)
+            hub.ranges.append(start)
+            reply = Reply(206, reply.body[start:], {"Content-Range": f"bytes {start}-{size - 1}/{size}"})
         if how in ("hang", "cut"):
             self.close_connection = True
         if how == "hang":

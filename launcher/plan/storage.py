@@ -13,6 +13,7 @@ from launcher.plan.supervision import in_run_folder
 from launcher.runs.needs import Need
 from launcher.runs.problems import did_you_mean
 from launcher.runs.spec import Files, Storage
+from launcher.storage.stores.hub_limits import bucket_advice
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/")
 _FORMS = {"s3": "s3://bucket/prefix", "hf": "hf://owner/repo/path"}
@@ -90,6 +91,8 @@ def _place(report: Report, key: str, text: str, paths: Paths, base: str) -> str 
         return posixpath.normpath(posixpath.join(base, paths.host(text)))
     elif found[1] not in _FORMS:
         report.refuse(key, f"{text.partition('?')[0]}: {found[1]}:// is not supported. Give {forms}.")
+    elif advice := bucket_advice(text):
+        report.refuse(key, advice)
     elif not _ROOTS[found[1]].match(text) or {"", ".", ".."} & set(text.rstrip("/").split("/")[2:]):
         report.refuse(key, f"{text} is not of the form {_FORMS[found[1]]}. Name each part, with no . or .. among them.")
     else:

@@ -7,21 +7,20 @@ to. Neither direction deletes files, and manifests themselves are never copied.
 import os
 import posixpath
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Callable, Optional
 
-from launcher.storage import manifests
+from launcher.storage import drafts, manifests
 from launcher.storage.manifests import Entry, Manifest
 from launcher.storage.stores.common import checked, each, folder_key, join, sha256_of
+from launcher.storage.stores.partial import kept_bytes
 from launcher.storage.stores.protocol import Damaged, Item, Progress, Store, StoreError
 from launcher.storage.stores.retry import pause
 
 MANIFEST = manifests.NAME
 TRIES = 3
-_STAGING = ".launcher-pull-"
 
 
 @dataclass(frozen=True)
@@ -102,8 +101,7 @@ def pull_folder(
     if total:
         total(size)
     if needed:
-        os.makedirs(path, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=path) as staging:
+        with drafts.staging_in(path) as staging:
             fetch(store, prefix, needed, there, path, staging=staging, progress=progress)
     return Moved(len(needed), size, len(same))
 
@@ -118,20 +116,24 @@ def fetch(
     staging: str,
     progress: Optional[Progress] = None,
 ) -> None:
-    """Download into `staging`, and rename below `path` each file that proves to be what is wanted."""
+    """Download into `staging`, and rename below `path` each file that proves to be what is wanted.
+
+    What an earlier call left in `staging` is continued.
+    """
     if missing := [name for name in wanted if name not in there]:
         raise Damaged(f"{store.uri}/{join(prefix, missing[0])} is in its manifest, but not in the store")
-    require_space(staging, sum(entry.size for entry in wanted.values()))
+    draft_of = dict(zip(wanted, drafts.paths_for(staging, store.uri, [there[name] for name in wanted])))
+    require_space(staging, sum(entry.size - kept_bytes(draft_of[name]) for name, entry in wanted.items()))
     for folder in {posixpath.dirname(name) for name in wanted}:
         os.makedirs(os.path.join(path, folder), exist_ok=True)
     left = list(wanted)
     for attempt in range(TRIES):
         if attempt:
             pause(attempt)
-        drafts = [os.path.join(staging, str(number)) for number in range(len(left))]
-        digests = store.download([there[name] for name in left], drafts, None if attempt else progress)
+        items, paths = [there[name] for name in left], [draft_of[name] for name in left]
+        digests = store.download(items, paths, None if attempt else progress, resume=not attempt)
         faults = {}
-        for name, draft, digest in zip(left, drafts, digests):
+        for name, draft, digest in zip(left, paths, digests):
             if fault := _fault(wanted[name], draft, digest):
                 faults[name] = fault
             else:
@@ -176,7 +178,7 @@ def _walk(path: str, name: str, above: tuple[str, ...]) -> Iterator[tuple[str, s
         with os.scandir(path) as entries:
             found = sorted(entries, key=lambda entry: entry.name)
         for entry in found:
-            if entry.name.endswith(MANIFEST) or entry.name.startswith(_STAGING):
+            if entry.name.endswith(MANIFEST) or entry.name.startswith(drafts.PREFIX):
                 continue
             if entry.is_file():
                 yield join(name, entry.name), entry.path

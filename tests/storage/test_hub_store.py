@@ -14,6 +14,7 @@ from launcher.storage.stores import hub_client
 from launcher.storage.stores.hub import HubStore
 from launcher.storage.stores.hub_repo import BURST, book_commit
 from launcher.storage.stores.protocol import StoreError
+from launcher.storage.transfer import pull_folder
 
 REPO = "tester/runs"
 COMMIT = "POST .*/commit/"
@@ -153,7 +154,80 @@ def test_a_broken_download_is_fetched_again(hub, store, tmp_path, monkeypatch, h
     hub.put(REPO, {"a/w.pt": data})
     hub.fail("GET /lfs/", how=how)
     assert store.download(store.items(""), [str(tmp_path / "w")], moved.append) == [hashlib.sha256(data).hexdigest()]
-    assert sum(moved) == len(data)
+    assert sum(moved) == len(data) and hub.ranges == ([1 << 20] if how == "cut" else [])
+
+
+KILLED_PULL = """
+import os, sys
+from launcher.storage import stores, transfer
+def progress(count, moved=[]):
+    moved.append(count)
+    if sum(moved) >= 2 << 20:
+        os._exit(9)
+transfer.pull_folder(stores.open_store(sys.argv[1]), "", sys.argv[2], progress=progress)
+"""
+
+
+def test_a_killed_download_is_continued(hub, store, tmp_path):
+    data, back = os.urandom(3 << 20), tmp_path / "back"
+    hub.put(REPO, {"a/w.pt": data})
+    assert subprocess.run([sys.executable, "-c", KILLED_PULL, store.uri, back]).returncode == 9
+    pull_folder(store, "", str(back))
+    assert hub.ranges == [2 << 20] and os.listdir(back) == ["w.pt"] and (back / "w.pt").read_bytes() == data
+
+
+@pytest.mark.parametrize("left", [b"wr", b"wrong!!", b"far too long"])
+def test_what_is_not_the_start_of_a_file_is_not_kept(hub, store, tmp_path, left):
+    hub.put(REPO, {"a/w.pt": b"weights"})
+    (tmp_path / "w").write_bytes(left)
+    store.download(store.items(""), [str(tmp_path / "w")], resume=True)
+    assert (tmp_path / "w").read_bytes() == b"weights"
+
+
+def test_an_upload_and_its_deletions_are_one_commit(hub, store):
+    hub.put(REPO, {"a/old": b"1"})
+    hub.fail(COMMIT, how="landed")
+    store.upload({}, lambda _: {"new": b"2"}, delete=["old"])
+    assert [commit.changed for commit in hub.commits] == [("a/new", "a/old")]
+
+
+@pytest.mark.parametrize(
+    ("request_", "status", "words"),
+    [
+        ("POST .*/lfs/objects/batch", 403, "Private repository storage limit reached, please upgrade your plan"),
+        (COMMIT, 400, "You have exceeded your public storage space"),
+    ],
+)
+def test_a_full_quota_is_not_a_missing_token(hub, store, request_, status, words):
+    hub.fail(request_, status, times=9, headers={"X-Error-Message": words})
+    with pytest.raises(StoreError, match=f"quota on the Hub is full.*{words}") as caught:
+        store.write({"w.pt": b"1"})
+    assert "token" not in str(caught.value).lower() and hub.count(request_) == 1
+
+
+def test_the_limit_on_commits_is_waited_for_and_named(hub, store, monkeypatch, capsys):
+    monkeypatch.setenv("LAUNCHER_RETRY_S", "0")
+    monkeypatch.setattr(hub_client, "LONGEST_WAIT_S", 0.01)
+    words = "You have exceeded the rate limit for repository commits. You can retry this action in about 1 hour."
+    hub.fail(COMMIT, 429, times=7, headers={"X-Error-Message": words})
+    with pytest.raises(StoreError, match="fewer runs at once"):
+        store.write({"x": b"1"})
+    assert capsys.readouterr().err.count("rate limit is reached; trying again") == 5
+    store.write({"x": b"1"})
+    assert len(hub.commits) == 1
+
+
+def test_a_store_in_a_hurry_waits_for_no_turn(hub, monkeypatch):
+    monkeypatch.setenv("LAUNCHER_HUB_COMMITS_PER_HOUR", "1")
+    store = HubStore(f"hf://{REPO}")
+    monkeypatch.setattr("launcher.storage.stores.hub_repo.book_commit", lambda *_: store.hurry() or 3600)
+    store.write({"x": b"1"})
+    assert len(hub.commits) == 1
+
+
+def test_a_bucket_is_refused_with_its_gateway():
+    with pytest.raises(StoreError, match=r"s3://runs/a, with the endpoint https://s3\.hf\.co/ada "):
+        HubStore("hf://buckets/ada/runs/a")
 
 
 def test_commits_are_paced_after_a_burst(hub, store, tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ class FolderStore:
         self.delete([key for key in delete if key not in files and key not in small])
 
     def download(
-        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
+        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None, *, resume: bool = False
     ) -> list[Optional[str]]:
         sources = [self._path(item.key) for item in items]
         with workers(progress) as (pool, report):
@@ -104,6 +104,14 @@ class FolderStore:
             with contextlib.suppress(OSError):  # as in a bucket, a folder goes with its last file
                 while (path := os.path.dirname(path)) != self.uri:
                     os.rmdir(path)
+
+    def abort_uploads(self, prefix: str) -> None:
+        for folder, _, names in os.walk(self._path(prefix)):
+            for name in filter(_DRAFT.fullmatch, names):
+                self._ask(_remove, os.path.join(folder, name))
+
+    def hurry(self) -> None:
+        pass
 
     def _path(self, key: str) -> str:
         return os.path.join(self.uri, checked(key))

@@ -1,18 +1,18 @@
 """A folder in a repo on the Hugging Face Hub. Every write is one commit."""
 
-import hashlib
 import os
 import posixpath
 import random
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Callable, Optional
+from collections.abc import Mapping, Sequence
+from typing import Callable, Optional
 
 from launcher.storage.stores.common import checked, folder_key, high_water, workers
 from launcher.storage.stores.hub_client import LOG_IN, get, may, status_of, user_token
 from launcher.storage.stores.hub_commit import Addition
 from launcher.storage.stores.hub_repo import HubRepo
+from launcher.storage.stores.partial import kept_bytes, write_from
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 
 RACES = 30
@@ -107,18 +107,33 @@ class HubStore(HubRepo):
         self._commit_once(additions, unwanted)
 
     def download(
-        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
+        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None, *, resume: bool = False
     ) -> list[Optional[str]]:
         def one(item: Item, path: str) -> Optional[str]:
-            source, reached = self._path(item.key), high_water(report)
+            source, reached, is_ours = self._path(item.key), high_water(report), resume
 
-            def attempt() -> Optional[str]:
-                with self._stream(source, self._revision) as chunks:
-                    if chunks is None:
+            def fetch(start: int) -> Optional[str]:
+                nonlocal is_ours
+                if 0 < start == item.size:
+                    return write_from(path, start, (), reached)
+                with self._stream(source, self._revision, start) as body:
+                    if body is None:
                         return None
                     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-                    with open(path, "wb") as file:
-                        return _copy(chunks, file, reached)
+                    is_ours = True
+                    return write_from(path, *body, reached)
+
+            def attempt() -> Optional[str]:
+                # Only a digest shows that two answers were of one version, and the Hub has one for every large file.
+                start = kept_bytes(path) if is_ours and item.sha256 else 0
+                if 0 < start <= item.size:
+                    try:
+                        if fetch(start) == item.sha256:
+                            return item.sha256
+                    except Exception as error:
+                        if status_of(error) != 416:
+                            raise
+                return fetch(0)
 
             return self._try(attempt)
 
@@ -131,6 +146,9 @@ class HubStore(HubRepo):
         if self._try(lambda: self._files_among(paths)):
             self._wait_turn()
             self._commit_once([], paths)
+
+    def abort_uploads(self, prefix: str) -> None:
+        pass  # the Hub has no call for it
 
     def _commit_once(self, added: Sequence[Addition], unwanted: Sequence[str]) -> None:
         """Add and delete files in one commit. A mark in its title tells, after a lost answer, whether it landed."""
@@ -154,12 +172,3 @@ class HubStore(HubRepo):
                         raise
 
         self._try(attempt)
-
-
-def _copy(chunks: Iterator[bytes], file: IO[bytes], reached: Progress) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-        file.write(chunk)
-        reached(file.tell())
-    return digest.hexdigest()

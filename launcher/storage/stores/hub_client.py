@@ -15,7 +15,7 @@ from launcher.storage.stores.common import CHUNK
 from launcher.storage.stores.protocol import StoreError
 
 TIMEOUT_S = 120.0  # of silence, not for a whole transfer
-LONGEST_WAIT_S = 600.0
+LONGEST_WAIT_S = 750.0  # five of these outlast the hour over which commits are counted
 LOG_IN = "set HF_TOKEN, or run `hf auth login`"
 # By name, since only one of the HTTP libraries may be installed.
 _PASSING_FAULTS = {
@@ -81,16 +81,18 @@ def post(url: str, body: bytes, content_type: str) -> None:
 
 
 @contextlib.contextmanager
-def streamed(url: str) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    """Yields the response to a GET, whatever its status, and its body in chunks."""
-    session = library().get_session()
+def streamed(url: str, start: int = 0) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Yields the response to a GET, whatever its status, and its body in chunks: from `start`, if the status is 206."""
+    session, headers = library().get_session(), auth_headers()
+    if start:
+        headers = {**headers, "Range": f"bytes={start}-", "Accept-Encoding": "identity"}
     if _uses_httpx(session):
-        with session.stream("GET", url, headers=auth_headers()) as response:
+        with session.stream("GET", url, headers=headers) as response:
             if response.status_code >= 400:
                 response.read()
             yield response, response.iter_bytes(CHUNK)
     else:
-        with session.get(url, headers=auth_headers(), stream=True) as response:
+        with session.get(url, headers=headers, stream=True) as response:
             response.raw.enforce_content_length = True  # or urllib3 1.x takes a cut body for a whole one
             yield response, response.iter_content(CHUNK)
 
@@ -149,4 +151,14 @@ def asked_wait(error: BaseException) -> float:
     match = re.fullmatch(r"([\d.]+)", headers.get("Retry-After", "")) or re.search(
         r"\br=0;\s*t=(\d+)", headers.get("RateLimit", "")
     )
-    return min(float(match[1]), LONGEST_WAIT_S) if match else 0.0
+    if match:
+        return min(float(match[1]), LONGEST_WAIT_S)
+    # The limit on commits may give its wait in words alone.
+    match = re.search(r"retry this action in (?:about )?(\d+) (second|minute|hour)", str(error))
+    return min(int(match[1]) * {"second": 1, "minute": 60, "hour": 3600}[match[2]], LONGEST_WAIT_S) if match else 0.0
+
+
+def quota_complaint(error: BaseException) -> Optional[str]:
+    """The Hub's words, if it refused for lack of space. Its status, 400 or 403, does not tell."""
+    found = (re.search(r".*\bstorage (limit|space|quota|patterns)\b.*", str(one), re.I) for one in _causes(error))
+    return next((match[0].strip() for match in found if match), None)

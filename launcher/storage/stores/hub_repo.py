@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional, TypeVar
@@ -21,23 +22,25 @@ from launcher.storage.stores.hub_client import (
     library,
     may,
     post,
+    quota_complaint,
     status_of,
     streamed,
     user_token,
 )
 from launcher.storage.stores.hub_commit import CONTENT_TYPE, Addition, addition_of, commit_body
+from launcher.storage.stores.hub_limits import BURST, COMMITS_PER_HOUR, PACE_S, bucket_advice
 from launcher.storage.stores.protocol import StoreError
-from launcher.storage.stores.retry import retrying
+from launcher.storage.stores.retry import retrying, say_waiting
 
 T = TypeVar("T")
-COMMITS_PER_HOUR = 100.0
-BURST = 30
 _URI = r"hf://(?:(datasets)/|models/)?([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?"
 
 
 class HubRepo:
     def __init__(self, uri: str, endpoint_url: Optional[str] = None) -> None:
         self.uri = uri.rstrip("/")
+        if advice := bucket_advice(self.uri):
+            raise StoreError(advice)
         match = re.fullmatch(_URI, self.uri)
         if match is None or (match[2].startswith("datasets/") and not match[1]):
             raise StoreError(f"{uri} names no repo; write hf://owner/repo/path or hf://datasets/owner/repo/path")
@@ -47,8 +50,12 @@ class HubRepo:
         self._root = folder_key(match[4] or "")
         self._endpoint = (endpoint_url or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         loopback = urlsplit(self._endpoint).hostname in ("127.0.0.1", "localhost", "::1")
-        self.pace_s = 0.0 if loopback else 300.0
+        self.pace_s = 0.0 if loopback else PACE_S
         self._per_hour = _commits_per_hour(0.0 if loopback else COMMITS_PER_HOUR)
+        self._hurried = threading.Event()
+
+    def hurry(self) -> None:
+        self._hurried.set()
 
     def _path(self, key: str) -> str:
         return join(self._root, folder_key(key))
@@ -58,11 +65,18 @@ class HubRepo:
 
         def attempt() -> T:
             nonlocal wait_s
-            time.sleep(wait_s)
+            if wait_s:
+                say_waiting(f"{self.uri}: the Hub is busy or its rate limit is reached; trying again in {wait_s:.0f} s")
+                time.sleep(wait_s)
             try:
                 return action()
             except Exception as error:
                 wait_s = asked_wait(error)
+                if complaint := quota_complaint(error):
+                    raise StoreError(
+                        f"{self.uri}: the storage quota on the Hub is full. Pruned files count until they are deleted "
+                        f"under Storage in the repo's settings; do that, raise the quota, or use S3. {complaint}"
+                    ) from error
                 if status_of(error) in (401, 403):
                     raise StoreError(
                         f"{self.uri}: access refused ({status_of(error)}); {LOG_IN}, with a token that has access, and "
@@ -75,6 +89,11 @@ class HubRepo:
         except StoreError:
             raise
         except Exception as error:
+            if status_of(error) == 429:
+                raise StoreError(
+                    f"{self.uri}: the Hub's rate limit is reached. Try again within an hour, with fewer runs at once, "
+                    f"or use S3. {error}"
+                ) from error
             raise StoreError(f"{self.uri}: {type(error).__name__}: {error}") from error
 
     def _api(self, verb: str) -> str:
@@ -128,10 +147,11 @@ class HubRepo:
         return [row for row in rows if row["type"] == "file" and row["path"] in wanted]
 
     @contextlib.contextmanager
-    def _stream(self, path: str, revision: str) -> Iterator[Optional[Iterator[bytes]]]:
+    def _stream(self, path: str, revision: str, start: int = 0) -> Iterator[Optional[tuple[int, Iterator[bytes]]]]:
+        """Yields where in the file the chunks begin, which is 0 if the server takes no range. None if it is absent."""
         repo = f"datasets/{self._repo}" if self._kind == "dataset" else self._repo
         url = f"{self._endpoint}/{repo}/resolve/{quote(revision, safe='')}/{quote(path)}"
-        with streamed(url) as (response, chunks):
+        with streamed(url, start) as (response, chunks):
             absent = False
             try:
                 library().utils.hf_raise_for_status(response)
@@ -141,11 +161,11 @@ class HubRepo:
                 if not (self._means_absent(error) or (bare and not self._files_among([path]))):
                     raise
                 absent = True
-            yield None if absent else chunks
+            yield None if absent else (start if response.status_code == 206 else 0, chunks)
 
     def _read(self, path: str, revision: str) -> Optional[bytes]:
-        with self._stream(path, revision) as chunks:
-            return None if chunks is None else b"".join(chunks)
+        with self._stream(path, revision) as body:
+            return None if body is None else b"".join(body[1])
 
     def _client(self) -> Any:
         return library().HfApi(endpoint=self._endpoint, token=user_token() or False)
@@ -179,7 +199,7 @@ class HubRepo:
 
     def _wait_turn(self) -> None:
         if self._per_hour > 0:
-            time.sleep(book_commit(self._endpoint, self._per_hour, time.time()))
+            self._hurried.wait(book_commit(self._endpoint, self._per_hour, time.time()))
 
 
 def book_commit(endpoint: str, per_hour: float, now: float) -> float:

@@ -64,9 +64,18 @@ class Store(Protocol):
         """
 
     def download(
-        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
+        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None, *, resume: bool = False
     ) -> list[Optional[str]]:
-        """Fetch each item to its path, making folders. Returns the SHA-256 of what arrived, or None if it is absent."""
+        """Fetch each item to its path, making folders. Returns the SHA-256 of what arrived, or None if it is absent.
+
+        With `resume`, what lies at a path was left by a download of that same item, and need not be fetched again.
+        """
 
     def delete(self, keys: Sequence[str]) -> None:
         """Absent keys are no error."""
+
+    def abort_uploads(self, prefix: str) -> None:
+        """Drop what killed uploads left below a folder, unlisted but billed. Only for the folder's one writer."""
+
+    def hurry(self) -> None:
+        """Stop waiting for turns to write, also in calls that wait now: the process is about to be killed."""

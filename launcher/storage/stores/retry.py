@@ -1,7 +1,9 @@
 """Try again after a passing fault, a bounded number of times."""
 
+import contextlib
 import os
 import random
+import sys
 import time
 from typing import Callable, TypeVar
 
@@ -24,3 +26,9 @@ def retrying(action: Callable[[], T], is_transient: Callable[[Exception], bool],
 def pause(units: float) -> None:
     """A unit is LAUNCHER_RETRY_S seconds, by default one."""
     time.sleep(units * float(os.environ.get("LAUNCHER_RETRY_S") or 1))
+
+
+def say_waiting(text: str) -> None:
+    """Tell whoever waits why a store takes so long."""
+    with contextlib.suppress(OSError):
+        print(f"launcher: {text}", file=sys.stderr, flush=True)

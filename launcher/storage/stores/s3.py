@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional
 
 from launcher.storage.stores.common import each, folder_key, stamp, workers
+from launcher.storage.stores.partial import kept_bytes
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 from launcher.storage.stores.retry import pause
-from launcher.storage.stores.s3_bucket import S3Bucket, get_directly, largest_whole, put_directly
 from launcher.storage.stores.s3_client import answer_of, is_absent
+from launcher.storage.stores.s3_files import S3Files, largest_whole
 
 _PAGE = 1000
 
 
-class S3Store(S3Bucket):
+class S3Store(S3Files):
     pace_s = 0.0
 
     def check(self, *, write: bool) -> None:
@@ -48,9 +49,9 @@ class S3Store(S3Bucket):
 
     def read(self, key: str) -> Optional[bytes]:
         def attempt() -> Optional[bytes]:
-            if (body := self._open(self._key(key))) is None:
+            if (answer := self._open(self._key(key))) is None:
                 return None
-            with contextlib.closing(body):
+            with contextlib.closing(answer["Body"]) as body:
                 return bytes(body.read())
 
         return self._ask(attempt)
@@ -88,43 +89,37 @@ class S3Store(S3Bucket):
         stamps = {path: self._ask(functools.partial(stamp, path)) for path in files.values()}
         whole = largest_whole([size for size, _ in stamps.values()])
         unfinished: dict[str, str] = {}
-        moves = [(key, path, stamps[path][0]) for key, path in zip(keys, files.values())]
         try:
-            quick = self._directly(moves, put_directly, progress)
             with workers(progress) as (pool, report):
-                waits: dict[str, Callable[[], str]] = {}
-                for key, path, size in (move for move in moves if move not in quick):
-                    if size <= whole:
-                        waits[key] = pool.submit(self._put, key, path, size, report).result
-                    else:
-                        waits[key] = self._put_parts(key, path, size, report, pool, unfinished)
-                digests = {name: quick.get(move) or waits[move[0]]() for name, move in zip(files, moves)}
+                waits = [
+                    pool.submit(self._put, key, path, size, report).result
+                    if (size := stamps[path][0]) <= whole
+                    else self._put_parts(key, path, size, report, pool, unfinished)
+                    for key, path in zip(keys, files.values())
+                ]
+                digests = {name: wait() for name, wait in zip(files, waits)}
         finally:
-            for key, upload in unfinished.items():  # their parts are billed until then
-                self._abort(key, upload)
+            each(lambda one: self._abort(*one), list(unfinished.items()))  # their parts are billed until then
         self._ask(lambda: _require_unchanged(stamps))
         small = seal(digests)
         self.write(small)
         self.delete([key for key in delete if key not in files and key not in small])
 
     def download(
-        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None
+        self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None, *, resume: bool = False
     ) -> list[Optional[str]]:
-        keys = [self._key(item.key) for item in items]
         whole = largest_whole([item.size for item in items])
         for folder in {os.path.dirname(os.path.abspath(path)) for path in paths}:
             os.makedirs(folder, exist_ok=True)
-        moves = [(key, path, item.size) for key, item, path in zip(keys, items, paths)]
-        quick = self._directly(moves, get_directly, progress)
         with workers(progress) as (pool, report):
-            waits = {
-                (key, path, size): pool.submit(self._get, key, path, report).result
-                if size <= whole
-                else self._get_parts(key, path, size, report, pool)
-                for key, path, size in moves
-                if (key, path, size) not in quick
-            }
-            return [quick.get(move) or waits[move]() for move in moves]
+            waits: list[Callable[[], Optional[str]]] = []
+            for item, path in zip(items, paths):
+                kept = kept_bytes(path) if resume and item.version else 0
+                if item.size - kept <= whole:
+                    waits.append(pool.submit(self._get, item, path, kept, report).result)
+                else:
+                    waits.append(self._get_parts(item, path, kept, report, pool))
+            return [wait() for wait in waits]
 
     def delete(self, keys: Sequence[str]) -> None:
         # One by one: compatible servers disagree on which checksum a bulk delete must carry.
@@ -136,6 +131,15 @@ class S3Store(S3Bucket):
                     raise
 
         each(remove, [self._key(key) for key in keys])
+
+    def abort_uploads(self, prefix: str) -> None:
+        folder = self._key(prefix) + "/"
+        # MinIO takes a prefix for a whole key, and lists more than one key's uploads only when it is given none.
+        found = self._uploads(folder) or self._uploads("")
+        each(lambda one: self._abort(*one), [one for one in found if one[0].startswith(folder)])
+
+    def hurry(self) -> None:
+        pass
 
     def _pages(self, **arguments: Any) -> Iterator[dict[str, Any]]:
         while True:

@@ -1,19 +1,23 @@
 """A boto3 client that suits compatible servers too, and what its errors mean."""
 
+import contextlib
 import gc
 import io
+import math
 import os
+import socket
 from typing import Any, Callable, Optional
 
 from launcher.storage.stores.common import CHUNK, THREADS, sha256_of
 from launcher.storage.stores.protocol import StoreError
 
+SILENCE_S = 20.0
 _SIGNER = "s3v4-known-digest"
 _TRANSIENT_CODES = (
     "RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch",
     "ConditionalRequestConflict", "OperationAborted",
 )  # fmt: skip
-_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to credentials that may use it."
+CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to credentials that may use it."
 
 
 class Slice(io.RawIOBase):
@@ -52,21 +56,30 @@ class Slice(io.RawIOBase):
         super().close()
 
 
-def connect(endpoint_url: Optional[str]) -> Any:
+def silence_limit() -> float:
+    """The seconds for which a server may send nothing, before a request is given up."""
+    text = os.environ.get("LAUNCHER_S3_TIMEOUT_S")
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or SILENCE_S)) < math.inf:
+            return seconds
+    raise StoreError(f"LAUNCHER_S3_TIMEOUT_S must be a number of seconds above 0, not {text!r}")
+
+
+def connect(endpoint_url: Optional[str], silence_s: float) -> Any:
     """boto3's client, straight from botocore. Its service model is large and lasting, so the collector is spared it."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _connect(endpoint_url)
+        return _connect(endpoint_url, silence_s)
     finally:
         gc.freeze()
         if collecting:
             gc.enable()
 
 
-def _connect(endpoint_url: Optional[str]) -> Any:
+def _connect(endpoint_url: Optional[str], silence_s: float) -> Any:
     try:
-        from botocore import auth, session
+        from botocore import UNSIGNED, auth, session
         from botocore.config import Config
 
         config = Config(
@@ -75,7 +88,8 @@ def _connect(endpoint_url: Optional[str]) -> Any:
             response_checksum_validation="when_required",
             retries={"total_max_attempts": 1},
             max_pool_connections=4 * THREADS,
-            connect_timeout=10,
+            connect_timeout=silence_s / 2,
+            read_timeout=silence_s,
             tcp_keepalive=True,
         )
     except (ImportError, TypeError) as error:
@@ -99,11 +113,26 @@ def _connect(endpoint_url: Optional[str]) -> Any:
     auth.AUTH_TYPE_MAPS[_SIGNER] = KnownDigest
     core = session.get_session()
     core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)  # most of a listing's cost
+    if core.get_credentials() is None:  # a public bucket needs none
+        config = config.merge(Config(signature_version=UNSIGNED))
     client = core.create_client("s3", endpoint_url=endpoint_url, config=config)
     for operation in ("PutObject", "UploadPart"):
         client.meta.events.register_first(f"choose-signer.s3.{operation}", choose_signer)
     client.meta.events.register("before-sign.s3.PutObject", skip_handshake)
     return client
+
+
+def is_anonymous(client: Any) -> bool:
+    from botocore import UNSIGNED
+
+    return client.meta.config.signature_version is UNSIGNED
+
+
+def is_silence(error: Optional[BaseException]) -> bool:
+    """Whether a time limit lies behind an error. botocore and urllib3 wrap it differently at each stage."""
+    while error is not None and not isinstance(error, (socket.timeout, TimeoutError)):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def answer_of(error: Optional[BaseException]) -> tuple[int, str]:
@@ -138,9 +167,14 @@ def fix_for(error: Exception) -> str:
     status, code = answer_of(error)
     kind = type(error).__name__
     if status in (401, 403) or "Credentials" in kind or kind == "ProfileNotFound":
-        return f"\n{_CREDENTIALS}"
+        return f"\n{CREDENTIALS}"
     if code == "NoSuchBucket":
         return "\nCreate the bucket, or correct its name or the endpoint."
     if kind in ("EndpointConnectionError", "ConnectTimeoutError"):
         return "\nCheck the network, and the endpoint (storage.endpoint_url or AWS_ENDPOINT_URL)."
+    if is_silence(error):
+        return (
+            "\nThe server does not answer. Check it and the endpoint (storage.endpoint_url or AWS_ENDPOINT_URL), "
+            "or raise LAUNCHER_S3_TIMEOUT_S if it is only slow."
+        )
     return ""
