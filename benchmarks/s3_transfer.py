@@ -1,9 +1,9 @@
-"""Wall time and peak memory of verified transfers, beside s5cmd on the rig's MinIO.
+"""Wall time, CPU time and peak memory of verified transfers, beside s5cmd on the rig's MinIO.
 
     eval "$(bash scripts/rig/s3.sh env)"; .venv/bin/python benchmarks/s3_transfer.py [SCALE [ROUNDS]]
 
 CASE=small or CASE=large runs only that one. Each transfer is
-a process of its own, so our times include starting Python and importing boto3.
+a process of its own, so our times include starting Python and importing botocore.
 """
 
 import os
@@ -34,14 +34,14 @@ def command(tool, way, uri, folder):
 
 
 def run(arguments):
-    """Seconds, and peak memory in MB."""
+    """Wall seconds, CPU seconds, and peak memory in MB."""
     start = time.perf_counter()
     process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{arguments[0]} failed")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
 def measure(bucket, work, count, size, rounds):
@@ -76,11 +76,13 @@ def main(scale=1.0, rounds=5):
             results = measure(bucket, work, count, size, int(rounds))
         for way in ("up", "down"):
             samples = results[way, "launcher"], results[way, "s5cmd"]
-            ours, theirs = (statistics.median(seconds for seconds, _ in one) for one in samples)
-            peaks = [max(memory for _, memory in one) for one in samples]
+            ours, theirs = (statistics.median(seconds for seconds, _, _ in one) for one in samples)
+            cpu = [statistics.median(seconds for _, seconds, _ in one) for one in samples]
+            peaks = [max(memory for _, _, memory in one) for one in samples]
             print(
-                f"{count} x {size >> 10} KiB {way}: launcher {ours:.2f} s, {peaks[0]:.0f} MB; "
-                f"s5cmd {theirs:.2f} s, {peaks[1]:.0f} MB; {ours / theirs:.2f}x (target {TARGETS[case, way]}x)"
+                f"{count} x {size >> 10} KiB {way}: launcher {ours:.2f} s, {cpu[0]:.2f} s of CPU, {peaks[0]:.0f} MB; "
+                f"s5cmd {theirs:.2f} s, {cpu[1]:.2f} s of CPU, {peaks[1]:.0f} MB; "
+                f"{ours / theirs:.2f}x (target {TARGETS[case, way]}x)"
             )
     run(s5cmd("rb", bucket))
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from launcher.config import schema
@@ -12,8 +12,8 @@ from launcher.plan.resources import at_least
 from launcher.plan.supervision import in_run_folder
 from launcher.runs.needs import Need
 from launcher.runs.problems import did_you_mean
-from launcher.runs.spec import Files, Storage
-from launcher.storage.stores.hub_limits import bucket_advice
+from launcher.runs.spec import Files, RunSpec, Storage
+from launcher.storage.stores.hub_limits import COMMIT_LIMIT, PACE_S, bucket_advice
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*):/")
 _FORMS = {"s3": "s3://bucket/prefix", "hf": "hf://owner/repo/path"}
@@ -67,6 +67,39 @@ def check_input_names(report: Report, texts: Iterable[tuple[str, object]], files
             if name not in files.inputs:
                 hint = did_you_mean(name, files.inputs) or f" Add job.inputs.{name}=URI."
                 report.refuse(key, f"${{run:input.{name}}} is not one of job.inputs.{hint}")
+
+
+def commit_limit_note(runs: Sequence[RunSpec]) -> str | None:
+    """A warning if the runs that store on the Hub can make more commits than it takes."""
+    on_hub = [spec for spec in runs if (spec.storage.uri or "").startswith("hf://")]
+    if not on_hub:
+        return None
+    each = round(3600 / PACE_S) * (2 if any(spec.reporting.checkpoints for spec in on_hub) else 1)
+    at_once = min(len(on_hub), _most_at_once(on_hub[0]) or len(on_hub))
+    if at_once * each > COMMIT_LIMIT:
+        cause = f"each of up to {at_once} runs at once makes up to {each} an hour"
+        fix = f"Run at most {COMMIT_LIMIT // each} at once"
+    elif 2 * len(on_hub) > COMMIT_LIMIT:
+        cause = f"each of the {len(on_hub)} runs makes at least 2, however short it is"
+        fix = f"End at most {COMMIT_LIMIT // 2} runs an hour"
+    else:
+        return None
+    return (
+        f"storage.uri: the Hub's limit is about {COMMIT_LIMIT} commits an hour, and {cause}. Uploads would then wait, "
+        f"and a save at preemption may come too late. {fix}, or use storage=s3, which also reaches the Hub's buckets."
+    )
+
+
+def _most_at_once(spec: RunSpec) -> int | None:
+    """None where only the machine or the site limits it."""
+    cluster = spec.cluster
+    if spec.slurm:
+        return spec.slurm.max_parallel
+    if cluster.executor == "local":
+        return 1
+    if spec.resources.gpus:
+        return len(cluster.devices) * cluster.jobs_per_gpu // spec.resources.gpus or None
+    return cluster.slots
 
 
 def _fetched(report: Report, key: str, written: str, paths: Paths) -> str:

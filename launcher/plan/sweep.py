@@ -15,6 +15,7 @@ from launcher.plan.planner import Planner
 from launcher.plan.points import Describer, Points, expand, read_points
 from launcher.plan.report import Report
 from launcher.plan.sites import Look
+from launcher.plan.storage import commit_limit_note
 from launcher.runs.needs import Need
 from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
@@ -85,6 +86,8 @@ def plan_points(planner: Planner, points: Points) -> Plan:
     repeats = total - len(runs)
     if repeats:
         notes[f"{repeats} of {total} points repeat another; each is run once."] = None
+    if not problems and (note := commit_limit_note(runs)):
+        notes[note] = None
     # A path that holds a secret has been refused, and a message about it would show the secret.
     safe_needs = {need: indices for need, indices in needs.items() if not problems or mask(need.value) == need.value}
     return Plan(runs, safe_needs, problems, list(map(mask, notes)), total, planner.halt_after, run_of_point)

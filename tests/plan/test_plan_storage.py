@@ -50,3 +50,21 @@ def test_files_count_as_written(project, tmp_path):
 )
 def test_refusals(project, overrides, message):
     assert message in project.refusal(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("count", "overrides", "advice"),
+    [
+        (10, "cluster.executor=pool", None),
+        (11, "cluster.executor=pool", "at most 10 at once"),
+        (6, "cluster.executor=pool job.checkpoints.dir=saved", "at most 5 at once"),
+        (11, "cluster.executor=pool cluster.slots=4", None),
+        (11, "cluster.executor=pool storage.uri=s3://b/x", None),
+        (11, "cluster.executor=local", None),
+        (65, "cluster.executor=local", "at most 64 runs an hour"),
+    ],
+)
+def test_a_sweep_that_can_pass_the_hubs_limit_is_warned(project, count, overrides, advice):
+    plan = project.plan("storage.uri=hf://a/b", f"+job.params.n=range({count})", *overrides.split())
+    warnings = [note for note in plan.notes if "commits an hour" in note]
+    assert not plan.problems and [advice in note for note in warnings] == ([True] if advice else [])

@@ -170,3 +170,8 @@ def test_a_public_bucket_is_read_without_credentials(store, tmp_path, monkeypatc
         assert file.read() == (tmp_path / "back/a").read_bytes() == b"1"
     with pytest.raises(StoreError, match="writing needs credentials"):
         stranger.check(write=True)
+    rule = {**rule, "Action": ["s3:GetObject"], "Resource": places[1:]}
+    store.client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    assert os.path.getsize(fetch_input(f"{store.uri}/data/a", str(tmp_path / "other"))) == 1
+    with pytest.raises(StoreError, match="AccessDenied"):
+        stranger.items("data")

@@ -5,10 +5,11 @@ import os
 import random
 import sys
 import time
-from typing import Callable, TypeVar
+from typing import Callable, Optional, TypeVar
 
 T = TypeVar("T")
 ATTEMPTS = 6
+_say: Optional[Callable[[str], None]] = None
 
 
 def retrying(action: Callable[[], T], is_transient: Callable[[Exception], bool], attempts: int = ATTEMPTS) -> T:
@@ -28,7 +29,15 @@ def pause(units: float) -> None:
     time.sleep(units * float(os.environ.get("LAUNCHER_RETRY_S") or 1))
 
 
+def report_waits_to(say: Optional[Callable[[str], None]]) -> None:
+    """Choose where this process says why a store takes so long. None is stderr."""
+    global _say
+    _say = say
+
+
 def say_waiting(text: str) -> None:
-    """Tell whoever waits why a store takes so long."""
     with contextlib.suppress(OSError):
-        print(f"launcher: {text}", file=sys.stderr, flush=True)
+        if _say:
+            _say(text)
+        else:
+            print(f"launcher: {text}", file=sys.stderr, flush=True)

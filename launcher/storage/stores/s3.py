@@ -29,13 +29,21 @@ class S3Store(S3Files):
     def children(self, prefix: str) -> list[str]:
         folder = self._folder(prefix)
         names: set[str] = set()
-        for page in self._pages(Prefix=folder, Delimiter="/"):
+        try:
+            pages = list(self._pages(Prefix=folder, Delimiter="/"))
+        except StoreError as refusal:
+            self._unlisted_file(prefix, refusal)
+            return []
+        for page in pages:
             names.update(entry["Key"][len(folder) :] for entry in page.get("Contents", ()))
             names.update(entry["Prefix"][len(folder) : -1] for entry in page.get("CommonPrefixes", ()))
         return sorted(names - {""})
 
     def items(self, prefix: str) -> list[Item]:
-        entries = [entry for page in self._pages(Prefix=self._folder(prefix)) for entry in page.get("Contents", ())]
+        try:
+            entries = [one for page in self._pages(Prefix=self._folder(prefix)) for one in page.get("Contents", ())]
+        except StoreError as refusal:
+            return [self._unlisted_file(prefix, refusal)]
         if prefix and not entries:
             key = self._key(folder_key(prefix))
             first = self._call("list_objects_v2", Prefix=key, MaxKeys=1).get("Contents", ())
@@ -140,6 +148,14 @@ class S3Store(S3Files):
 
     def hurry(self) -> None:
         pass
+
+    def _unlisted_file(self, key: str, refusal: StoreError) -> Item:
+        """The file of this key, in a bucket that serves files but no listing. Otherwise raises the refusal."""
+        if key and answer_of(refusal.__cause__)[0] == 403:
+            with contextlib.suppress(StoreError):
+                found = self._call("head_object", Key=self._key(folder_key(key)))
+                return Item(folder_key(key), found["ContentLength"], found.get("ETag", ""))
+        raise refusal
 
     def _pages(self, **arguments: Any) -> Iterator[dict[str, Any]]:
         while True:
