@@ -10,14 +10,18 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Callable, Optional
+from typing import TYPE_CHECKING, Callable, Optional
 
 from launcher.runs import records
 from launcher.runs.process import HAS_PROC
 from launcher.runs.spec import Limits
 from launcher.worker import tree
+from launcher.worker.backlog import Backlog
 from launcher.worker.log import Log
 from launcher.worker.signals import Signals
+
+if TYPE_CHECKING:
+    from launcher.worker.stopping import StopSignal
 
 _POLL_S, _SLOWEST_POLL_S = 0.25, 1.0
 _PIPE_BYTES, _SMALLEST_PIPE_BYTES = 1 << 18, 1 << 13
@@ -31,6 +35,8 @@ _LINGER_GRACE_S = 10.0
 # For a runtime to clear away a container whose processes we have killed, and for srun to end its step: the step of a
 # killed srun can hold its nodes until the job ends.
 _TIDY_S = 3.0
+_CATCH_UP_S, _HURRIED_CATCH_UP_S = 3.0, 0.5  # for the regexes, once a job that was stopped has gone
+_OF_THIS_THREAD = 0x20000000  # __WNOTHREAD: the job and its orphans, but not the backlog's matcher
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Stop:
 class Watch:
     """What the supervisor calls while the job runs."""
 
-    output: Callable[[bytes], None]
+    output: Optional[Callable[[bytes], None]]  # in a thread of its own
     poll: Callable[[], bool]  # returns whether the job showed a sign of life
     stop: Callable[[], Optional[Stop]]
     warned: Callable[[str], None] = lambda reason: None
@@ -66,6 +72,8 @@ class Supervisor:
         self._warned: Optional[str] = None
         self._exit_code: Optional[int] = None
         self._killed_at: Optional[float] = None
+        self._stop_signal: Optional[StopSignal] = None
+        self._backlog = Backlog(watch.output, log.remark)
 
     def run(
         self,
@@ -104,10 +112,12 @@ class Supervisor:
             os.close(job_end)
         try:
             self._follow(pipe)
+            self._catch_up()
         except BaseException:
             tree.signal_all(self._job.pid, signal.SIGKILL)
             raise
         finally:
+            self._backlog.abandon()
             os.close(pipe)
             if self._job.stdin:
                 self._job.stdin.close()
@@ -123,7 +133,10 @@ class Supervisor:
             if time.monotonic() >= checked_at + self._poll_s():
                 self._check()
                 checked_at = time.monotonic()
-            if resting:
+            if self._backlog.is_full:  # the job waits, which is no stall
+                self._signals.wait(_LONGEST_REST_S)
+                self._last_sign = time.monotonic()
+            elif resting:
                 self._signals.wait(self._rest_s)
                 resting = False
             elif self._signals.wait(checked_at + self._poll_s() - time.monotonic(), sources):
@@ -131,7 +144,21 @@ class Supervisor:
                 resting = self._rest_s > 0
         while self._copy(pipe):
             pass
-        self._watch.output(self._log.flush())
+        self._backlog.add(self._log.flush())
+
+    def _catch_up(self) -> None:
+        """Wait until all output has been read, but not beyond a stop or the time limit."""
+        self._backlog.end()
+        ended = time.monotonic()
+        while not self._backlog.wait(_POLL_S):
+            self._watch.poll()
+            stop, now = self._watch.stop(), time.monotonic()
+            if self._killed_at is not None or (stop and stop.at_once) or now >= self._warn_at + self._limits.grace_s:
+                patience_s = _HURRIED_CATCH_UP_S
+            else:
+                patience_s = _CATCH_UP_S if stop or self._warned else math.inf
+            if now >= ended + patience_s:
+                return
 
     def _poll_s(self) -> float:
         """A job that has run for a while is looked at less often, though never so as to cost it much of its grace."""
@@ -151,14 +178,15 @@ class Supervisor:
             self._rest_s = 0.0
         elif len(data) < self._room // 8:
             self._rest_s = min(_LONGEST_REST_S, 2 * self._rest_s + 1e-5)
-        self._watch.output(self._log.write(data))
+        self._backlog.add(self._log.write(data))
         return bool(data)
 
     def _reap(self) -> bool:
         """Returns whether any process of the tree is left."""
+        whom, which = (-1, _OF_THIS_THREAD) if HAS_PROC else (self._job.pid, 0)
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status = os.waitpid(whom, os.WNOHANG | which)
             except ChildProcessError:
                 return not HAS_PROC and _group_lives(self._job.pid)
             if pid == 0:
@@ -172,6 +200,9 @@ class Supervisor:
 
     def _check(self) -> None:
         now = time.monotonic()
+        self._backlog.report()
+        if self._stop_signal:
+            self._stop_signal.follow_up()
         if self._watch.poll():
             self._last_sign = now
         stop = self._watch.stop() or self._overdue(now)
@@ -219,7 +250,9 @@ class Supervisor:
             with contextlib.suppress(OSError, ValueError):
                 self._job.stdin.write(f"{stop.reason}\n".encode())
         elif name:
-            tree.signal_trainers(self._job.pid, signal.Signals[f"SIG{name}"], self._box)
+            from launcher.worker.stopping import StopSignal
+
+            self._stop_signal = StopSignal(self._job.pid, signal.Signals[f"SIG{name}"], self._box, grace_s)
 
 
 def _keep_freed_memory() -> None:

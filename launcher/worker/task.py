@@ -55,7 +55,7 @@ def main() -> int:
         return Stop("stopped by Slurm") if signal.SIGTERM in signals.caught else None
 
     limits = replace(spec.limits, max_runtime_s=None, stall_timeout_s=None)
-    supervisor = Supervisor(limits, values["stop_file"], log, signals, Watch(lambda _: None, lambda: False, stop))
+    supervisor = Supervisor(limits, values["stop_file"], log, signals, Watch(None, lambda: False, stop))
     ending = supervisor.run(job.argv, job.cwd, job.env, (), box=job.box)
     code = true_exit_code(own, ending.exit_code)
     if code:

@@ -29,6 +29,17 @@ TRAINER = """
         other.wait()
     sys.exit(75)
 """
+STARTER = """
+    import signal, subprocess, sys
+
+    how, command = sys.argv[1], sys.argv[2:] or [sys.executable, "trainer.py"]
+    if how in ("handles", "reads"):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # which makes `run` kill its child
+    options = {"polls": {"timeout": 600}, "reads": {"stdout": subprocess.PIPE, "text": True}}.get(how, {})
+    done = subprocess.run(command, **options)
+    print(done.stdout)
+    sys.exit(done.returncode)
+"""
 TWO_RANKS = ("cluster=pool", "cluster.devices=[0,1]", "hardware.gpus=2")
 
 
@@ -46,10 +57,14 @@ def cancel_when_ready(project, *arguments, ranks=1):
         ("set -o pipefail; timeout 600 $PYTHON trainer.py 2>&1 | tee copy.log", 1),
         ("$PYTHON trainer.py spawn; exit $?", 2),
         ("LOCAL_RANK=0 $PYTHON trainer.py & LOCAL_RANK=1 $PYTHON trainer.py; wait $!", 2),
+        ("trap 'exit 1' TERM; $PYTHON starter.py run timeout 600 $PYTHON starter.py reads", 1),
+        ("exec $PYTHON starter.py polls", 1),
+        ("exec $PYTHON starter.py handles", 1),
     ],
 )
 def test_only_the_trainers_are_signalled(project, line, ranks):
     project.write("trainer.py", TRAINER)
+    project.write("starter.py", STARTER)
     job = project.job(line, suffix=".sh", env={"PYTHON": sys.executable})
     exit_code, log = cancel_when_ready(project, job, ranks=ranks)
     assert (exit_code, log.count("saved after ['SIGTERM']")) == (75, ranks), log
@@ -68,6 +83,37 @@ def test_a_shell_does_not_go_on_to_its_next_command(project):
     exit_code, log = cancel_when_ready(project, job)
     assert exit_code == 143
     assert "went on" not in log
+
+
+def test_a_trainer_that_waits_for_a_command_is_not_taken_for_a_starter(project):
+    source = """
+        import signal, subprocess, sys
+        from subprocess import PIPE
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
+        helper = subprocess.Popen(["sh", "-c", "trap : TERM; echo; read _"], stdin=PIPE, stdout=PIPE)
+        helper.stdout.readline()
+        subprocess.run("touch $LAUNCHER_RUN_DIR/ready-0; exec sleep 600", shell=True)
+    """
+    assert cancel_when_ready(project, project.job(source))[0] == 75
+
+
+def test_slow_regexes_cost_only_their_lines(project):
+    source = r"""
+        print("loss=2.5", [1] * 200_000, "\n" + "a" * 60 + "!\naa=7\ndone", end="")
+    """
+    metrics = {"loss": r".*loss=(\S+)", "a": r"^(?:a+)+=(\d)"}
+    [run] = project.json(project.job(source, metrics=metrics, complete_when={"log": "^(a+)+$|done"}))
+    assert (run["state"], run["metrics"]) == ("completed", {"loss": 2.5, "a": 7})
+    assert Path(run["dir"], ".launcher/attempt-1/log").read_text().count("gave up on a line") == 2
+
+
+def test_a_flood_of_slow_lines_does_not_hold_up_a_cancel(project):
+    line = f"yes {'a' * 60}= | head -n 100000; sleep 600"
+    [run] = project.json(project.job(line, suffix=".sh", metrics={"a": r"(?:a+)+=(\d)"}), "--detach")
+    log = Path(run["dir"], ".launcher/attempt-1/log")
+    until(lambda: log.exists() and log.stat().st_size > 100_000)
+    assert project.json("cancel", "--now")[0]["state"] == "cancelled"
+    assert "no time is left to try the regexes" in log.read_text()
 
 
 def test_what_ignores_the_signal_is_killed_after_grace(project):
