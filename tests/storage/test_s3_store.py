@@ -35,6 +35,11 @@ def refuse(store, operation, status, when=lambda params: True):
     return calls
 
 
+def unfinished(store, key):
+    """Asked by key: without one, MinIO lists the uploads of every bucket."""
+    return store.client.list_multipart_uploads(Bucket=store.uri.split("/")[2], Prefix=f"prefix/{key}").get("Uploads")
+
+
 def test_parts_and_pages(store, tmp_path):
     push_folder(store, "f", str(tmp_path))
     pull_folder(store, "f", str(tmp_path / "back"))
@@ -46,7 +51,7 @@ def test_a_failed_upload_is_aborted(store, tmp_path):
     refuse(store, "UploadPart", 500, lambda params: params["PartNumber"] == 2)
     with pytest.raises(StoreError):
         push_folder(store, "f", str(tmp_path))
-    assert not store.client.list_multipart_uploads(Bucket=store.uri.split("/")[2]).get("Uploads")
+    assert not unfinished(store, "f/big")
     assert store.items("") == []
 
 
@@ -86,12 +91,15 @@ def test_many_small_files_with_odd_names(s3, tmp_path):
 
 def test_only_our_own_unfinished_uploads_are_aborted(store, tmp_path):
     bucket = store.uri.split("/")[2]
-    for key in ("run/1/old.pt", "run2/1/live.pt", "f/big", "f/bigger"):
+    keys = ("run/1/old.pt", "run2/1/live.pt", "f/big", "f/bigger")
+    for key in keys:
         store.client.create_multipart_upload(Bucket=bucket, Key=f"prefix/{key}")
     store.abort_uploads("run")
     push_folder(store, "f", str(tmp_path))
-    left = store.client.list_multipart_uploads(Bucket=bucket)["Uploads"]
-    assert sorted(one["Key"] for one in left) == ["prefix/f/bigger", "prefix/run2/1/live.pt"]
+    assert [key for key in keys if unfinished(store, key)] == ["run2/1/live.pt", "f/bigger"]
+    store.abort_uploads("run2")
+    store.abort_uploads("f")
+    assert not any(unfinished(store, key) for key in keys)
 
 
 def ranges_asked(store):
