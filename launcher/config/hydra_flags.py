@@ -24,7 +24,7 @@ from launcher.config.schema import DEFAULTS, GROUPS, MOUNT_PREFIX, Config, Mixtu
 from launcher.config.source import PRIMARY
 from launcher.config.values import Tree, Verbatim, mask, merge, plain, section
 from launcher.runs.problems import Problem, Refused, did_you_mean
-from launcher.runs.secrets import SHORTEST, SUFFIXES, is_secret
+from launcher.runs.secrets import SUFFIXES, is_secret_value
 
 _ASSIGNED_SECRET = re.compile(rf"((?:{'|'.join(SUFFIXES)})\\?[=:])(?!\$\{{)[^\s,\]}}]+")
 
@@ -122,6 +122,6 @@ def _hidden(node: Any, name: str = "") -> Any:
         return {key: _hidden(value, str(key)) for key, value in node.items()}
     if isinstance(node, list):
         return [_hidden(value) for value in node]
-    if name.isupper() and is_secret(name) and len(str(node)) >= SHORTEST and not str(node).startswith("${"):
+    if name.isupper() and is_secret_value(name, str(node)) and not str(node).startswith("${"):
         return "***"
     return _ASSIGNED_SECRET.sub(r"\1***", mask(node)) if isinstance(node, str) else node

@@ -24,7 +24,7 @@ from launcher.config.shell import is_shell_line, left_to_shell
 from launcher.config.tuned import FIELDS, device_of, tune_command
 from launcher.config.values import BROKEN, MAX_DEPTH, MISSING, Keys, Spelled, Tree, as_text, dotted, plain, shown
 from launcher.runs.problems import Problem, did_you_mean
-from launcher.runs.secrets import is_secret
+from launcher.runs.secrets import is_harmless, is_secret
 
 # For an identity, these count as text: the same run may continue on another machine.
 PORTABLE = ("hardware", "cluster", "storage")
@@ -292,8 +292,9 @@ class Resolver:
 
     def _variable(self, name: str, default: tuple[Any, ...]) -> Any:
         value = os.environ.get(name)
-        if is_secret(name) or self._forwards:
-            if self._active[0][:2] not in (("job", "env"), ("cluster", "env_vars")):
+        is_variable = bool(self._active) and self._active[0][:2] in (("job", "env"), ("cluster", "env_vars"))
+        if (is_secret(name) and (is_variable or not is_harmless(name, value or ""))) or self._forwards:
+            if not is_variable:
                 raise exposed(name)
             if value or not default or not default[0]:
                 return f"${{oc.env:{name}{',' if default else ''}}}"

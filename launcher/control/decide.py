@@ -5,8 +5,9 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
+from launcher.control import hashes
 from launcher.control.consult import consult
 from launcher.control.decision import ADOPT, CONTINUE, LIVE, RERUN, SKIP, START, UNKNOWN, Decision
 from launcher.control.preview import previewed
@@ -20,9 +21,34 @@ from launcher.runs.status import BLANK, RunStatus, read_run
 from launcher.worker.command import leaves
 from launcher.worker.outcome import file_says_complete
 
+_TAKEN = "taken"  # in place of an action: the folder holds a run that got something different
+_OnDisk = Callable[[dict[int, RunSpec]], dict[int, Decision]]
+
 
 def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands: bool = False) -> list[Decision]:
+    """Where a run goes by another hash than its own, its entry in `runs` is replaced with one that has that hash."""
     stored = functools.cache(ids_by_hash)
+
+    def on_disk(specs: dict[int, RunSpec]) -> dict[int, Decision]:
+        ids = {
+            i: spec.run_name or stored(spec.results_dir, spec.name).get(spec.hash[:HASH_DIGITS])
+            for i, spec in specs.items()
+        }
+        known = [(specs[i], run_id) for i, run_id in ids.items() if run_id]
+        dirs = [f"{spec.results_dir}/{run_id}" for spec, run_id in known]
+        decided = iter(read_each(dirs, lambda index: _decide(*known[index], code, rerun)))
+        return {
+            i: next(decided) if ids[i] else Decision(START, _unlaunched(spec, new_id(spec)))
+            for i, spec in specs.items()
+        }
+
+    found = on_disk(dict(enumerate(runs)))
+    try:
+        _leave_taken_hashes(runs, found, on_disk)
+        _take_earlier_hashes(runs, found, on_disk)
+    except OSError:
+        consult(runs, list(found.values()), rerun)  # it has the better words for a store that cannot be used
+        raise
     planned = {spec.hash[:HASH_DIGITS] for spec in runs}
 
     @functools.cache
@@ -30,13 +56,8 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
         others = (run_id for digits, run_id in stored(results_dir, name).items() if digits not in planned)
         return dict(_unfinished_by_identity(results_dir, others))
 
-    ids = [spec.run_name or stored(spec.results_dir, spec.name).get(spec.hash[:HASH_DIGITS]) for spec in runs]
-    known = [(spec, run_id) for spec, run_id in zip(runs, ids) if run_id]
-    dirs = [f"{spec.results_dir}/{run_id}" for spec, run_id in known]
-    decided = iter(read_each(dirs, lambda index: _decide(*known[index], code, rerun)))
     decisions = []
-    for spec, run_id in zip(runs, ids):
-        decision = next(decided) if run_id else Decision(START, _unlaunched(spec, new_id(spec)))
+    for spec, decision in zip(runs, found.values()):
         others = unfinished(spec.results_dir, spec.name) if decision.action == START else None
         twin = others.get(_without_gpus(spec.identity)) if others else None
         if twin:
@@ -45,6 +66,40 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
         decisions.append(decision)
     decisions = consult(runs, decisions, rerun)
     return previewed(runs, decisions, code) if with_commands else decisions
+
+
+def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
+    """A run whose hash belongs to one that got something different goes by a spare one."""
+    fresh = {i: spec for i, spec in enumerate(runs) if found[i].action == START and hashes.may_be_taken_in_store(spec)}
+    taken = [i for i, decision in found.items() if decision.action == _TAKEN]
+    taken += [i for i, record in hashes.read_from_stores(fresh).items() if hashes.differs_in_store(runs[i], record)]
+    while taken:
+        for index in taken:
+            runs[index] = hashes.under_spare_hash(runs[index])
+        found.update(on_disk({index: runs[index] for index in taken}))
+        taken = [index for index in taken if found[index].action == _TAKEN]
+
+
+def _take_earlier_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
+    """A run that is not stored under its hash goes by its earlier one, if it is stored under that."""
+    unfound = {
+        i: spec for i, spec in enumerate(runs) if spec.earlier_hash and (found[i].action == START or found[i].problem)
+    }
+    if not unfound:
+        return
+    in_store = hashes.read_from_stores({i: spec for i, spec in unfound.items() if not found[i].problem})
+    earlier = {i: hashes.under_earlier_hash(spec) for i, spec in unfound.items() if i not in in_store}
+    decisions = on_disk(earlier)
+    in_store = hashes.read_from_stores({i: spec for i, spec in earlier.items() if decisions[i].action == START})
+    used = {(spec.name, spec.run_name, spec.hash) for spec in runs}
+    for index, spec in earlier.items():
+        decision, record = decisions[index], in_store.get(index)
+        if record and not hashes.is_proven_in_store(spec, record):
+            decision = replace(decision, notes=(hashes.UNPROVEN,))
+        is_there = not hashes.differs_in_store(spec, record) if record else decision.action not in (START, _TAKEN)
+        if is_there and (spec.name, spec.run_name, spec.hash) not in used:
+            used.add((spec.name, spec.run_name, spec.hash))
+            runs[index], found[index] = spec, decision
 
 
 def _unlaunched(spec: RunSpec, run_id: str) -> RunStatus:
@@ -61,14 +116,17 @@ def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool) -> De
         return Decision(UNKNOWN, status)
     if status.state == states.PENDING and not status.launch:
         return _decide_foreign(spec, _unlaunched(spec, run_id), rerun)
+    changes = list(hashes.differences(spec, launch, status.state == states.COMPLETED)) if launch else []
+    if changes and not spec.run_name:
+        return Decision(_TAKEN, status)
     if status.state in states.LIVE and rerun:
         return Decision(LIVE, status, problem=("--rerun", f"{run_id} is {status.state}. Cancel it first."))
     if rerun:
         return Decision(RERUN, status)
-    if launch and launch.run["hash"] != spec.hash:
-        changes = "; ".join(_differences(launch.run["identity"], spec.identity))
+    if launch and (changes or launch.run["hash"] != spec.hash):
+        listed = "; ".join(list(_differences(launch.run["identity"], spec.identity)) or changes)
         fix = "Choose another run_name, or add --rerun to set the old run aside."
-        return Decision(SKIP, status, problem=("run_name", f"{run_id} holds a different run ({changes}). {fix}"))
+        return Decision(SKIP, status, problem=("run_name", f"{run_id} holds a different run ({listed}). {fix}"))
     if status.state in states.LIVE:
         return Decision(LIVE, status)
     notes = tuple(_changes(spec, code, launch, attempt)) if launch and status.attempt_count else ()
@@ -114,6 +172,8 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
 
 
 def _changes(spec: RunSpec, code: Optional[Code], launch: Launch, attempt: Optional[Attempt]) -> Iterator[str]:
+    if spec.included_files and not hashes.is_proven(spec, launch):
+        yield hashes.UNPROVEN
     if code and launch.code and _code_differs(launch.code, code):
         moved = launch.code.commit and code.commit and launch.code.commit != code.commit
         commits = f" (commit {launch.code.commit!s:.8} -> {code.commit!s:.8})" if moved else ""

@@ -12,12 +12,15 @@ from launcher.control import places
 from launcher.control.code import git, head_commit
 from launcher.runs.folder import RECORDS, find_ids
 from launcher.runs.problems import Problem, Refused
+from launcher.runs.secrets import holds_token, secret_values
 from launcher.runs.spec import Snapshot
 from launcher.storage.snapshots import File, Link, Manifest, digest_of, parents
 
 MAX_BYTES = 500_000_000
 MAX_FILES_OUTSIDE_GIT = 100_000
 BATCH_BYTES = 32_000_000
+_SEARCHED_BYTES = 2_000_000  # the largest file that is searched for secrets
+_ALL_READ, _ALL_ENTER = stat.S_IRGRP | stat.S_IROTH, stat.S_IXGRP | stat.S_IXOTH
 _LOOK_FURTHER = 2000  # files past the limit, to name the large ones without walking a whole data set
 _NEVER = frozenset({".git", RECORDS, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 _NOT_CODE = frozenset({"node_modules", "wandb", "mlruns", "lightning_logs", ".cache", ".tox", ".nox", ".pixi", ".hg"})
@@ -35,6 +38,7 @@ class Tree:
     manifest: Manifest
     commit: Optional[str] = None
     dirty: Optional[bool] = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class _Entry:
     size: int = 0
     executable: bool = False
     in_git: bool = False
+    private: bool = False
 
 
 def survey_tree(
@@ -78,20 +83,34 @@ def survey_tree(
     listing = _list(rules, "")
     try:
         entries = _within_limits(_walk(rules, "", listing, _COPY))
+        # A closed folder around both the project and its results covers the copies too.
+        shared = os.path.commonpath([root, *map(os.path.realpath, results_dirs)]) if links else "/"
+        folders = {os.path.dirname(f"{root}/{entry.path}") for entry in entries[_COPY]}
+        # Others could not run a snapshot of which they may read only a part, so it is private as a whole.
+        private = any(entry.private for entry in entries[_COPY]) or any(_is_closed(each, shared) for each in folders)
+        secrets, holding, files = secret_values(os.environ), {}, []
+        for entry in entries[_COPY]:
+            digest, holding[entry.path] = _read(f"{root}/{entry.path}", entry.size, secrets)
+            files.append(File(entry.path, digest, entry.size, entry.executable, private))
         manifest = Manifest(
-            tuple(File(e.path, digest_of(f"{root}/{e.path}"), e.size, e.executable) for e in entries[_COPY]),
+            tuple(files),
             tuple(Link(e.path, _symlink_target(rules, e.path)) for e in entries[_SYMLINK]),
             tuple(Link(e.path, f"{root}/{e.path}") for e in entries[_LINK] if links),
+            f"{os.getuid()}:{os.path.expanduser('~')}" if private else "",
         )
     except OSError as error:
         raise _refusal(f"cannot read {error.filename}: {error.strerror}. {_FIXES}") from None
+    fix = "To keep it out, list it in .gitignore and untrack it, or move it out of the project."
+    notes = tuple(
+        f"{path} holds {what}, and is copied into the snapshot. {fix}" for path, what in holding.items() if what
+    )
     commit = head_commit(root) if listing else None
     if not (listing and commit):
-        return Tree(root, manifest)
+        return Tree(root, manifest, notes=notes)
     held = [entry.path for entry in entries[_COPY] + entries[_SYMLINK]]
     added = not listing.untracked.isdisjoint(set(held).union(*map(parents, held)))
     changed = git(root, "status", "--porcelain", "--untracked-files=no", "--ignore-submodules=none", "--", ".")
-    return Tree(root, manifest, commit, added or bool(changed))
+    return Tree(root, manifest, commit, added or bool(changed), notes)
 
 
 def blob_batches(tree: Tree, digests: Iterable[str]) -> Iterator[dict[str, bytes]]:
@@ -118,6 +137,25 @@ def blob_batches(tree: Tree, digests: Iterable[str]) -> Iterator[dict[str, bytes
         size += file.size
     if batch:
         yield batch
+
+
+def _read(path: str, size: int, secrets: dict[str, str]) -> tuple[str, Optional[str]]:
+    """A file's digest, and which secret it holds."""
+    if size > _SEARCHED_BYTES:
+        return digest_of(path), None
+    with open(path, "rb") as file:
+        content = file.read()
+    names = [name for name, secret in secrets.items() if os.fsencode(secret) in content]
+    is_token = not names and b"\0" not in content and holds_token(content.decode("latin-1"))
+    held = f"the value of {', '.join(sorted(names))}" if names else "what looks like a secret" if is_token else None
+    return hashlib.sha256(content).hexdigest(), held
+
+
+def _is_closed(folder: str, below: str) -> bool:
+    """Whether some users cannot enter the folder, or one above it that lies in `below`."""
+    if folder == below:
+        return False
+    return os.stat(folder).st_mode & _ALL_ENTER != _ALL_ENTER or _is_closed(os.path.dirname(folder), below)
 
 
 def _refusal(message: str) -> Refused:
@@ -164,7 +202,8 @@ def _walk(rules: _Rules, prefix: str, listing: Optional[_Listing], inherited: Op
                 yield from _walk(rules, f"{path}/", own, fate)
             elif entry.is_file():
                 found = entry.stat()
-                yield _Entry(_COPY, path, found.st_size, bool(found.st_mode & stat.S_IXUSR), listing is not None)
+                executable, private = bool(found.st_mode & stat.S_IXUSR), found.st_mode & _ALL_READ != _ALL_READ
+                yield _Entry(_COPY, path, found.st_size, executable, listing is not None, private)
 
 
 def _fate(

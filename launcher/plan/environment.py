@@ -5,7 +5,7 @@ import re
 from launcher.config.interpolate import SECRET_REFERENCE
 from launcher.plan.paths import Paths
 from launcher.plan.report import Report
-from launcher.runs.secrets import SHORTEST, is_secret
+from launcher.runs.secrets import is_secret_value
 from launcher.runs.spec import Environment
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -36,7 +36,7 @@ def build_environment(
         elif reference := SECRET_REFERENCE.search(value):
             fix = f"Export the whole text as one variable, and name that: ${{oc.env:{name}}}."
             report.refuse(key, f"the secret {reference[1]} can only be a variable's whole value. {fix}")
-        elif is_secret(name) and len(value) >= SHORTEST:
+        elif is_secret_value(name, value):
             fix = f"Export {name} in your shell, and give only its name: cluster.env_vars=[{name}]."
             report.refuse(key, f"{name} is a secret, and its value must not stand in a config. {fix}")
         else:

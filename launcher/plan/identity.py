@@ -19,12 +19,14 @@ from launcher.config.files import decode
 from launcher.config.interpolate import NOW, Resolver
 from launcher.config.overrides import Setting, split_key
 from launcher.config.resolvers import Unresolved
-from launcher.config.values import Tree, dotted, leaves, plain
+from launcher.config.values import Spelled, Tree, dotted, leaves, plain
 from launcher.plan.paths import CONFIG_SUFFIXES, is_below
 from launcher.plan.program import KINDS, words
 from launcher.plan.report import Report
 from launcher.runs.problems import Refused, did_you_mean
-from launcher.runs.secrets import SHORTEST, is_secret
+from launcher.runs.secrets import is_secret_value
+from launcher.runs.spec import Program
+from launcher.worker.notation import yaml_value
 
 SMALL_BYTES = 1_000_000
 COMMAND_KEYS = (*KINDS, "args", "env", "inputs", "init_from", "source")
@@ -61,7 +63,7 @@ def command_identity(report: Report, portable: Tree, exclude: list[str], project
         "command": [word for _, word in words(Report(), "", job.command)],
         "args": [word for _, word in words(Report(), "", job.args)],
         # Which variable holds a secret decides nothing, and a literal one, though refused, must not be kept.
-        "env": {name: "secret" if is_secret(name) and len(value) >= SHORTEST else value for name, value in env.items()},
+        "env": {name: "secret" if is_secret_value(name, value) else value for name, value in env.items()},
         "inputs": {str(name): uri for name, uri in job.inputs.items() if uri is not None},
         "init_from": job.init_from,
         # Which repository the script is in. Its revision is code, which does not count.
@@ -85,6 +87,36 @@ def params_identity(report: Report, params: Tree, job: schema.Job, exclude: Sequ
         unset.update(key for key, default in later.items() if params.get(key) == default)
         params = {key: value for key, value in params.items() if key not in unset}
     return params
+
+
+def as_passed(params: Tree, written: Tree, program: Program) -> Tree:
+    """`params` with each number that reaches the job in a spelling of its own as that text."""
+    if program.pass_params == "flags":
+        typed: Tree = _with_versions(params, written)
+        return typed
+    for key, text in program.overrides.items() if program.pass_params == "set" else ():
+        if isinstance(text, str):
+            params = _with_text(params, key, text)
+    return params
+
+
+def _with_versions(node: Any, written: Any) -> Any:
+    if isinstance(node, dict) and isinstance(written, dict):
+        return {key: _with_versions(value, written.get(key)) for key, value in node.items()}
+    if isinstance(node, list) and isinstance(written, list):
+        return list(map(_with_versions, node, written))
+    return written.text if isinstance(written, Spelled) and written.may_be_version else node
+
+
+def _with_text(params: Tree, key: str, text: str) -> Tree:
+    if isinstance(params.get(key), int | float):
+        return params if text == yaml_value(params[key]) else {**params, key: text}
+    name, _, rest = key.partition(".")
+    return {**params, name: _with_text(params[name], rest, text)} if isinstance(params.get(name), dict) else params
+
+
+def is_excluded(key: str, exclude: Sequence[str]) -> bool:
+    return any(key == each or key.startswith((f"{each}.", f"{each}[")) for each in exclude)
 
 
 def excluded_keys(report: Report, names: Iterable[str]) -> list[str]:
@@ -118,8 +150,8 @@ class Contents:
         """The small config files that params or arguments name, by the name that was written."""
         digests = {}
         for key, written, path in files:
-            is_excluded = any(key == each or key.startswith((f"{each}.", f"{each}[")) for each in exclude)
-            if not is_excluded and (digest := self._digest(os.path.join(workdir, path), small=True)):
+            counts = (not key or written.endswith(CONFIG_SUFFIXES)) and not is_excluded(key, exclude)
+            if counts and (digest := self._digest(os.path.join(workdir, path), small=True)):
                 digests[written] = digest
         return digests
 
@@ -139,11 +171,11 @@ class Contents:
             self._digests[path, small] = None
             with contextlib.suppress(OSError, ValueError):
                 if os.path.isfile(path) and not (small and os.path.getsize(path) > SMALL_BYTES):
-                    self._digests[path, small] = _read_digest(path)
+                    self._digests[path, small] = read_digest(path)
         return self._digests[path, small]
 
 
-def _read_digest(path: str) -> str:
+def read_digest(path: str) -> str:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         data = file.read(SMALL_BYTES + 1)

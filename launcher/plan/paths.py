@@ -12,9 +12,11 @@ from launcher.config.values import Spelled, Tree, Verbatim
 from launcher.plan.formats import check_bound
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
+from launcher.runs.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.runs.spec import Mount
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
+ALL_CONFIG_SUFFIXES = (*CONFIG_SUFFIXES, ".gin", ".ini", ".cfg", ".conf", ".jsonnet", ".libsonnet")
 _ASSIGNED = re.compile(r"([-+]{0,2}[\w.-]+=)(.*)")
 # A file that the job writes must not count in the identity, or the run would change its own hash.
 _OUTPUT = re.compile(r"(?<![a-z])(out(put|file)?|save|dump|log(file)?|result|report|metric|summary)s?(?![a-z])", re.I)
@@ -129,6 +131,8 @@ class Scan:
         self.strays: list[tuple[str, str]] = []  # key and path, where a container would not see the host's
         self.unusual: list[tuple[str, str]] = []  # key and text, where that is not all printable
         self.changed: dict[str, Any] = {}  # key to value, where a path was translated or holds `${run:...}`
+        self.has_versions = False  # numbers that reach the job as they were typed
+        self.tokens: list[str] = []  # the keys of what looks like a credential
         self.differs = False  # from the plain form of what was scanned
 
     def value(self, node: Any, key: str) -> Any:
@@ -144,7 +148,7 @@ class Scan:
             return node if all(map(operator.is_, items, node)) else items
         if kind is Spelled:
             if self.keep_versions and node.may_be_version:
-                self.differs = True
+                self.differs = self.has_versions = True
                 return node.text
             return self.value(node.value, key)
         if kind is not str and kind is not Verbatim:
@@ -172,7 +176,8 @@ class Scan:
         return result
 
     def _findings(self) -> int:
-        return len(self.needs) + len(self.config_files) + len(self.changed) + len(self.strays) + len(self.unusual)
+        paths = len(self.needs) + len(self.config_files) + len(self.changed) + len(self.strays)
+        return paths + len(self.unusual) + len(self.tokens)
 
     def words(self, words: Sequence[tuple[str, str]]) -> tuple[str, ...]:
         """Arguments, each with its key. A path may follow an `=`."""
@@ -185,6 +190,8 @@ class Scan:
         return tuple(result)
 
     def text(self, text: str, key: str, name: str) -> str:
+        if len(text) >= SHORTEST_TOKEN and is_literal_token(name, text):
+            self.tokens.append(key)
         # Text of several lines is a script or a prompt, unless it starts at a mount.
         is_path = "\n" not in text or any(is_below(text, mount.target) for mount in self.paths.mounts)
         if text.startswith(("/", "~/")) and len(text) > 1 and is_path:
@@ -196,7 +203,11 @@ class Scan:
                 self._require(key, text, seen, path)
         else:
             seen = path = text
-        if text.endswith(CONFIG_SUFFIXES) and not _OUTPUT.search(name) and not self.paths.is_unchecked(key, text, path):
+        if (
+            text.endswith(ALL_CONFIG_SUFFIXES)
+            and not _OUTPUT.search(name)
+            and not self.paths.is_unchecked(key, text, path)
+        ):
             self.config_files.append((key, text, path))
         return seen
 

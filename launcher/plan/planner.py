@@ -15,13 +15,14 @@ from launcher.config.tuned import device_of
 from launcher.config.values import BROKEN, Tree, Verbatim, as_text, dotted, plain, section
 from launcher.plan import cloud, formats, identity, slurm, visibility
 from launcher.plan.frames import Frame, Frames
+from launcher.plan.included import Includes
 from launcher.plan.mixture import Mixtures, Place, derived_keys
 from launcher.plan.paths import Paths, Scan, is_below
 from launcher.plan.points import safe
 from launcher.plan.program import changes
 from launcher.plan.report import Report, Shared
 from launcher.plan.requirements import may_be_installed
-from launcher.plan.secrets import refuse_secrets
+from launcher.plan.secrets import LITERAL_TOKEN, refuse_secrets
 from launcher.plan.sites import Look, Sites
 from launcher.plan.storage import check_input_names
 from launcher.plan.tuning import build_tune, tuned_params
@@ -42,6 +43,7 @@ class Planner:
         self.assembler = Assembler(composition)
         self._shared = Shared()
         self._mixtures = Mixtures()
+        self._includes = Includes(str(self.project))
         self._secrets = secret_values(os.environ)
         self._sites = Sites(composition, look, self._secrets)
         self._frames = Frames(self._sites, self._secrets)
@@ -112,7 +114,19 @@ class Planner:
         found = self._identity(report, frame, portable, params, scan, assembled.script_config)
         if frame.job.identity.include:
             found["include"] = identity.included(report, resolver, frame.job.identity.include)
-        digest = identity.hash_of(report, found)
+        digest = earlier = identity.hash_of(report, found)
+        included = self._includes.find(
+            report, frame, program, self._named(frame, scan, assembled), assembled.script_config
+        )
+        if included.digests:
+            found["includes"] = included.digests
+        passed = found
+        if "params" in found and (scan.has_versions or program.pass_params == "set"):
+            passed = {**found, "params": identity.as_passed(found["params"], section(portable, "params"), program)}
+        if included.digests or passed is not found:
+            digest = identity.hash_of(report, passed)
+        for key in (*frame.arguments.tokens, *scan.tokens):
+            report.notes.append(f"{key} {LITERAL_TOKEN}")
         if self._secrets:
             own_keys = {"job.params": raw_params, "job.tune": job.get("tune"), "name": name, "run_name": run_name}
             refuse_secrets(report, self._secrets, own_keys)
@@ -146,6 +160,8 @@ class Planner:
             name=name,
             label=label or safe(assembled.job_name) or "run",
             hash=digest,
+            earlier_hash=None if earlier == digest else earlier,
+            included_files=included.files,
             identity=found,
             program=program,
             run_name=run_name,
@@ -184,10 +200,7 @@ class Planner:
             found["params"] = params
         files = frame.files
         if scan.config_files or script_config.unread:
-            unread = [
-                ("", name, locate(name, self.project, frame.job.workdir, frame.spec.source))
-                for name in script_config.unread
-            ]
+            unread = self._unread(frame, script_config)
             named = self._frames.contents.named(scan.config_files + unread, frame.workdir, frame.exclude)
             files = {**files, **named}
         if files:
@@ -196,6 +209,12 @@ class Planner:
         if workers > 1 and "hardware.gpus" not in frame.exclude:
             found["gpus"] = workers
         return found
+
+    def _unread(self, frame: Frame, config: ScriptConfig) -> list[tuple[str, str, str]]:
+        return [("", name, locate(name, self.project, frame.job.workdir, frame.spec.source)) for name in config.unread]
+
+    def _named(self, frame: Frame, scan: Scan, assembled: Assembled) -> tuple[tuple[str, str, str], ...]:
+        return (*frame.arguments.config_files, *scan.config_files, *self._unread(frame, assembled.script_config))
 
     def _command_identity(self, report: Report, command: Tree, exclude: list[str], workdir: str | None) -> Tree:
         return identity.command_identity(report, command, exclude, self.project, workdir)

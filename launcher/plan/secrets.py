@@ -6,6 +6,11 @@ from typing import Any
 from launcher.config.values import Tree, as_text, dotted, leaves, mask
 from launcher.plan.report import Report
 
+LITERAL_TOKEN = (
+    "looks like a secret, and will stand in the run's records and command line. "
+    "Export it, add its name to cluster.env_vars, and read it from the environment in the job."
+)
+
 
 def refuse_secrets(report: Report, secrets: dict[str, str], tree: Tree) -> None:
     """A shell puts the value itself on our command line when it sees $HF_TOKEN."""

@@ -210,7 +210,7 @@ class RunSpec:
     name: str  # the experiment
     results_dir: str  # absolute
     label: str  # only letters, digits, dot, underscore and hyphen
-    hash: str  # SHA-256 of the identity, in hex
+    hash: str  # SHA-256, in hex, of the identity with its numbers as the job gets them; see also control/hashes.py
     identity: dict[str, Any]
     program: Program
     run_name: Optional[str] = None
@@ -238,3 +238,6 @@ class RunSpec:
     mixture: Optional[dict[str, Any]] = None
     # Dotted keys into `identity` whose values come from the mixture: params.weights, env.BLEND, or args.3 for one word.
     mixture_keys: tuple[str, ...] = ()
+    earlier_hash: Optional[str] = None  # what the first release hashed this run as, if that differs
+    # The files behind the identity's `includes`, from the project, each with the SHA-256 of its bytes.
+    included_files: dict[str, str] = field(default_factory=dict)

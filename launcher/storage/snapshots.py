@@ -20,6 +20,7 @@ from functools import cached_property
 from launcher.runs.folder import RECORDS
 
 _NAME_DIGITS = 20
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class File:
     digest: str  # SHA-256, in hex
     size: int
     executable: bool = False
+    private: bool = False  # only its owner may read the copy, which may get another group than its source has
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,15 @@ class Manifest:
     files: tuple[File, ...] = ()
     symlinks: tuple[Link, ...] = ()  # the project's own
     links: tuple[Link, ...] = ()  # to what stays in the live project
+    owner: str = ""  # set if a file is private, since two users cannot share such a snapshot
 
     @cached_property
     def digest(self) -> str:
         files = sorted((file.path, file.digest, file.executable) for file in self.files)
         links = sorted((link.path, link.target) for link in (*self.symlinks, *self.links))
-        return hashlib.sha256(json.dumps([files, links]).encode()).hexdigest()
+        return hashlib.sha256(
+            json.dumps([files, links, self.owner] if self.owner else [files, links]).encode()
+        ).hexdigest()
 
 
 def snapshot_dir(results_dir: str, manifest: Manifest) -> str:
@@ -68,7 +73,7 @@ def store_blobs(results_dir: str, blobs: dict[str, bytes]) -> None:
     for digest, content in blobs.items():
         path = _blob(results_dir, digest)
         if not _holds(path, digest):
-            with _replacing(path) as draft, open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o444), "wb") as file:
+            with _replacing(path) as draft, open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as file:
                 file.write(content)
 
 
@@ -76,6 +81,7 @@ def materialise(results_dir: str, manifest: Manifest) -> str:
     """Build the snapshot from stored blobs, or put back what jobs have changed in it, and return its folder."""
     _check(manifest)
     folder = snapshot_dir(results_dir, manifest)
+    _set_readers(results_dir, manifest)
     if not os.path.isdir(folder):
         draft = _draft(folder)
         os.makedirs(draft)
@@ -123,6 +129,19 @@ def _check(manifest: Manifest) -> None:
             raise ValueError(f"{file.digest!r} is not a digest")
 
 
+def _set_readers(results_dir: str, manifest: Manifest) -> None:
+    """Open the blobs of what everyone may read, as far as their folder is open, and close the others."""
+    public = {file.digest for file in manifest.files if not file.private}
+    for digest in {file.digest for file in manifest.files}:
+        blob = _blob(results_dir, digest)
+        for path, is_executable in ((blob, False), (f"{blob}.x", True)):
+            with contextlib.suppress(OSError):  # missing, or another user's
+                found = os.lstat(path).st_mode
+                if stat.S_ISREG(found) and bool(found & _OTHERS) != (digest in public):
+                    readable = os.stat(os.path.dirname(blob)).st_mode & 0o444 if digest in public else 0o400
+                    os.chmod(path, readable | (readable >> 2) * is_executable)
+
+
 def _fill(results_dir: str, manifest: Manifest, folder: str) -> None:
     for parent in sorted({parent for path in _paths(manifest) for parent in parents(path)}):
         path = f"{folder}/{parent}"
@@ -138,7 +157,7 @@ def _fill(results_dir: str, manifest: Manifest, folder: str) -> None:
                 try:
                     os.link(source, draft)
                 except OSError:
-                    shutil.copy(source, draft)
+                    _copy(source, draft, os.stat(source).st_mode)
     for link in (*manifest.symlinks, *manifest.links):
         path = f"{folder}/{link.path}"
         if not (os.path.islink(path) and os.readlink(path) == link.target):
@@ -150,14 +169,21 @@ def _source(results_dir: str, file: File) -> str:
     """The blob with this file's content and mode. Hard links share their mode, so executables have their own."""
     blob = _blob(results_dir, file.digest)
     source = blob + ".x" * file.executable
+    if file.private and os.stat(blob).st_mode & _OTHERS:  # another user has the same content, and open
+        source += ".private"
     if not _is_intact(source, file):
         with _replacing(source) as draft:
-            shutil.copyfile(blob, draft)
+            readable = 0o400 if file.private else os.stat(blob).st_mode & 0o444
+            _copy(blob, draft, readable | (readable >> 2) * file.executable)
             if not _holds(draft, file.digest):
                 raise OSError(f"the stored copy of {file.path} has changed. Repeat the command.")
-            readable = os.stat(draft).st_mode & 0o444
-            os.chmod(draft, readable | (readable >> 2) * file.executable)
     return source
+
+
+def _copy(source: str, target: str, mode: int) -> None:
+    """The copy has its mode before it has any content."""
+    with open(source, "rb") as old, open(os.open(target, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode)), "wb") as new:
+        shutil.copyfileobj(old, new)
 
 
 def _blob(results_dir: str, digest: str) -> str:
@@ -177,7 +203,8 @@ def _is_intact(path: str, file: File) -> bool:
     except OSError:
         return False
     runnable = bool(found.st_mode & stat.S_IXUSR) or not file.executable
-    return runnable and found.st_size == file.size and _holds(path, file.digest)
+    is_exposed = file.private and found.st_mode & _OTHERS
+    return runnable and not is_exposed and found.st_size == file.size and _holds(path, file.digest)
 
 
 def _draft(path: str) -> str:

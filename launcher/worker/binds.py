@@ -14,10 +14,10 @@ def binds(spec: RunSpec, run_dir: str, snapshot: Optional[str], read_only: list[
     for path in filter(None, code):
         if not _shows(found, path):
             found.setdefault(path, Mount(path, path))
+    found[run_dir] = Mount(run_dir, run_dir)
     workdir = spec.program.workdir
     if not _holder(found, workdir) and workdir != "/" and os.path.isdir(workdir):
         found[workdir] = Mount(workdir, workdir)
-    found[run_dir] = Mount(run_dir, run_dir)
     for path in read_only:
         if path.startswith("/") and not _shows(found, path):
             found[path] = Mount(path, path, read_only=True)

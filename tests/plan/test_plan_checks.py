@@ -71,7 +71,7 @@ def project(tmp_path):
         ("run_name=one job.params.a=1,2", "folder of several runs"),
         ("run_name=a,a/b", "lies inside a"),
         ("job.max_runtime=1h,2h", "job.identity.include=[job.max_runtime]"),
-        ("job.params.v=1.1,1.10", "quote them"),
+        ("job.params.v=1.1,1.10 job.identity.exclude=[v]", "quote them"),
         ("++mount_x=/only", "SOURCE:TARGET"),
         ("++mount_x=/a:data", "absolute path"),
         ("++mount_x=/a:/data ++mount_y=/b:/data", "already mounted"),

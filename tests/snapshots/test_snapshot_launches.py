@@ -67,3 +67,23 @@ def test_too_large_a_tree_is_refused(project, launch):
     with open(project.dir / "weights.pt", "wb") as file:
         file.truncate(600_000_000)
     assert "weights.pt" in project.refused(*launch)
+
+
+def test_a_copy_is_never_more_readable_than_its_source(project):
+    def modes(text):
+        files = (path for path in (project.dir / "runs/.launcher").rglob("*") if path.is_file())
+        return {path.stat().st_mode & 0o077 for path in files if path.read_bytes() == text.encode()}
+
+    command = ("cluster=pool", project.job(""), "--rerun")
+    notes = project.write(".env", "notes")
+    project.run(*command)
+    assert modes("notes") == {notes.stat().st_mode & 0o044}
+    notes.chmod(0o600)
+    project.write("run.sh", "script").chmod(0o700)
+    project.run(*command)
+    assert modes("notes") == modes("script") == {0}
+    notes.unlink()
+    (project.dir / "run.sh").unlink()
+    project.write("closed/a", "inside").parent.chmod(0o700)
+    project.run(*command)
+    assert modes("inside") == {0}

@@ -169,3 +169,10 @@ def test_pretrain_runs_on_a_python_that_has_only_torch(ssh):
         shutil.copytree(sysconfig.get_path("purelib"), packages, dirs_exist_ok=True)
     (run,) = ssh.json("cluster=far", *TINY_PRETRAIN, "job.params.steps=5", f"job.env.PYTHONPATH={packages}")
     assert run["metrics"]["step"] == 5
+
+
+def test_a_private_file_stays_private_there(ssh):
+    ssh.write(".env", "private notes").chmod(0o600)
+    ssh.run("cluster=far", ssh.job(""))
+    files = (path for path in ssh.far.rglob("*") if path.is_file() and path.read_bytes() == b"private notes")
+    assert [path.stat().st_mode & 0o077 for path in files] == [0, 0]  # the blob, and the snapshot's link to it
