@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Optional
 
-from launcher.control.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, START, Decision
+from launcher.control.backfill import is_behind
+from launcher.control.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, START, Decision
 from launcher.runs import states
 from launcher.runs.folder import RunFolder
 from launcher.runs.problems import Problem, Refused
@@ -27,12 +28,16 @@ def consult(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list
     opened = functools.cache(open_store)
     asked = [i for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING]
     stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}
-    decisions = list(decisions)
-    if asked:
+    decisions, behind = list(decisions), set()
+    for i, (spec, decision) in enumerate(zip(runs, decisions)):
+        if spec.storage.uri and decision.action == SKIP and not decision.problem and is_behind(spec, decision.status):
+            decisions[i] = replace(decision, backfill=True)
+            behind.add(opened(spec.storage.uri, spec.storage.endpoint_url))
+    if asked or behind:
         from concurrent.futures import ThreadPoolExecutor
 
         try:
-            for store in set(stores.values()):
+            for store in {*stores.values(), *behind}:
                 store.check(write=True)
             known = {pair: set(pair[0].children(pair[1])) for pair in {(stores[i], runs[i].name) for i in asked}}
             there = [

@@ -16,3 +16,4 @@ class Decision:
     notes: tuple[str, ...] = ()
     problem: Optional[tuple[str, ...]] = None  # a key and a message
     generation: int = 1  # in the store
+    backfill: bool = False  # it is skipped, but its store lacks some of what is now asked for

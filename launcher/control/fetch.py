@@ -86,7 +86,8 @@ def read_parts(parts: list[Part]) -> list[bytes]:
 def _checkpoints(folder: RunFolder, spec: RunSpec) -> set[str]:
     """Not their whole folder, where trainers also leave logs and the final model."""
     how = spec.reporting.checkpoints or Checkpoints()
-    return {checkpoint.path for checkpoint in find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)}
+    found = find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)
+    return {f"{checkpoint.directory}/{name}" for checkpoint in found for name in checkpoint.members}
 
 
 def _batches(entries: list[Entry], runs: list[RunStatus]) -> Iterator[list[tuple[Entry, Part]]]:

@@ -2,9 +2,11 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from typing import Optional
 
 from launcher.control import places, stored
+from launcher.control.backfill import backfill
 from launcher.control.decision import ADOPT, LAUNCHING, Decision
 from launcher.control.dispatch import dispatch
 from launcher.control.preflight import Checked, preflight, through
@@ -41,6 +43,10 @@ def launch(checked: Checked, *, rerun: bool = False, halt_after: Optional[int] =
             done = through(first.tunnel, call(first.tunnel, dispatch, specs, batch.code, rerun, halt_after, budget))
             for index, decision in zip(indices, done):
                 decisions[index] = Decision(decision.action, decision.status, decision.notes or decisions[index].notes)
+    for index, (spec, decision) in enumerate(zip(checked.runs, decisions)):
+        if decision.backfill:  # last, so that no run waits for it
+            notes = call(spec.tunnel, backfill, spec, replace(decision.status, tunnel=None))
+            decisions[index] = replace(decision, notes=(*decision.notes, *notes))
     return decisions
 
 

@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Optional
 
+from launcher.storage.naming import is_temporary
+
 WEIGHTS = (
     ".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".pkl", ".npz", ".h5", ".keras", ".msgpack", ".nemo",
-    ".pdparams",
+    ".pdparams", ".hdf5",
 )  # fmt: skip
 
 # The files beside their checkpoints in which these frameworks name the newest complete one.
 TRACKERS = {"megatron": "latest_checkpointed_iteration.txt", "deepspeed": "latest"}
 _MODEL = r"(?:adapter_|pytorch_)?model(?:-\d+-of-\d+)?\.(?:safetensors|bin)|pytorch_model_fsdp.*"
+_LEFT_OVER_S = 2.0
 _RANDOM_STATES = r"random_states_(\d+)\.pkl"
 
 
@@ -40,6 +43,9 @@ def folder_layout(path: str) -> str:
         return "deepspeed"
     if holds(r"\.metadata|.*\.distcp"):
         return "dcp"
+    tagged = os.path.join(path, "checkpoint")
+    if os.path.isdir(tagged) and folder_layout(tagged) == "deepspeed":
+        return "lightning"
     return "folder"
 
 
@@ -50,6 +56,13 @@ def flaw(path: str, layout: str, files: Sequence[str]) -> str:
             return f"{os.path.basename(stem)}-unfinished is beside it"
     if not files or (files == [path] and os.path.getsize(path) == 0):
         return "it is empty"
+    drafts = {file for file in files if is_temporary(file[len(path) + 1 :])}
+    if drafts:
+        # One that is older than all the rest was left by an earlier try at this step.
+        draft = max(drafts, key=os.path.getmtime)
+        files = [file for file in files if file not in drafts]
+        if os.path.getmtime(draft) + _LEFT_OVER_S > min(map(os.path.getmtime, files), default=0):
+            return f"it holds the temporary file {os.path.relpath(draft, path)}"
     for file in files:
         if _torn(file):
             return f"{os.path.relpath(file, os.path.dirname(path))} is cut short"
@@ -101,21 +114,21 @@ def _megatron(path: str) -> str:
 
 
 def _accelerate(path: str) -> str:
-    def ranks(folder: str) -> set[int]:
-        try:
-            return {int(match[1]) for name in os.listdir(folder) if (match := re.fullmatch(_RANDOM_STATES, name))}
-        except OSError:
-            return set()
-
-    # No file says how many ranks there are, but the run's other checkpoints show it.
-    parent = os.path.dirname(path)
-    last = max((rank for name in os.listdir(parent) for rank in ranks(os.path.join(parent, name))), default=0)
-    missing = set(range(last + 1)) - ranks(path)
+    ranks = {int(match[1]) for name in os.listdir(path) if (match := re.fullmatch(_RANDOM_STATES, name))}
+    missing = set(range(max(ranks, default=0) + 1)) - ranks
     return f"random_states_{min(missing)}.pkl is missing" if missing else ""
+
+
+def _lightning(path: str) -> str:
+    """Lightning has DeepSpeed save under the tag `checkpoint`, in a folder that is named like a file."""
+    tagged = os.path.join(path, "checkpoint")
+    return unreached(tagged, TRACKERS["deepspeed"]) or _deepspeed(tagged)
 
 
 def _deepspeed(path: str) -> str:
     names = sorted(os.listdir(path))
+    if folder_layout(path) == "lightning":
+        return _lightning(path)
     if not any(name.endswith("_model_states.pt") for name in names):
         return "the model's file is missing"
     shards = [match for name in names if (match := re.fullmatch(r".*zero_pp_rank_\d+_(.*)_optim_states\.pt", name))]
@@ -173,6 +186,7 @@ def _json(path: str) -> Optional[dict[str, Any]]:
 _RULES: dict[str, Callable[[str], str]] = {
     "dcp": _dcp,
     "hf": _hf,
+    "lightning": _lightning,
     "megatron": _megatron,
     "accelerate": _accelerate,
     "deepspeed": _deepspeed,

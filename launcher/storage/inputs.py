@@ -15,7 +15,7 @@ from launcher.storage import manifests
 from launcher.storage.checkpoints import Stored, list_checkpoints, pull_checkpoint
 from launcher.storage.completeness import TRACKERS, flaw, folder_layout
 from launcher.storage.input_cache import cached, files_below, remove
-from launcher.storage.layouts import Checkpoint, find_checkpoints
+from launcher.storage.layouts import Checkpoint, find_checkpoints, resume_order
 from launcher.storage.stores import open_store
 from launcher.storage.stores.common import chunks
 from launcher.storage.stores.protocol import Damaged, Item, Store, StoreError
@@ -86,13 +86,23 @@ def fetch_init(uri: str, cache_dir: str, endpoint_url: Optional[str], how: spec.
             os.utime(path, (0, 0))
 
         def bring(name: str) -> str:
-            fetched = _fetch(source.child(name) if name else source, f"{uri}/{name}".rstrip("/"), cache_dir)
+            fetched = _with_its_step(source, uri, root, name, how, cache_dir)
+            fetched = fetched or _fetch(source.child(name) if name else source, f"{uri}/{name}".rstrip("/"), cache_dir)
             stand_in = os.path.join(root, name).rstrip("/")
             remove(stand_in)
             os.symlink(fetched, stand_in)
             return fetched
 
         return _newest(uri, root, how, bring)
+
+
+def _with_its_step(
+    source: _Source, uri: str, outline: str, name: str, how: spec.Checkpoints, cache_dir: str
+) -> Optional[str]:
+    """Fetch all the files of a step that has several, and return where the named one lies."""
+    found = find_checkpoints(outline, how.pattern, how.layout) if name else []
+    members = next((one.members for one in found if one.name == name and one.others), None)
+    return os.path.join(_fetch(source, uri, cache_dir, members), name) if members else None
 
 
 def _ours(
@@ -133,7 +143,7 @@ def _fetch_ours(store: Store, stored: Sequence[Stored], uri: str, origin: str, c
         return os.path.join(cached(cache_dir, [origin, one.key, one.created, one.size], fill), one.name)
 
     flaws: list[str] = []
-    for one in reversed(stored):
+    for one in resume_order(stored) or stored[::-1]:
         try:
             path = bring(one)
         except Damaged as error:
@@ -147,7 +157,7 @@ def _fetch_ours(store: Store, stored: Sequence[Stored], uri: str, origin: str, c
 def _newest(uri: str, root: str, how: spec.Checkpoints, bring: Callable[[str], str]) -> str:
     """`bring` makes a name in `root` real ("" is `root` itself), and returns where it lies."""
     inside = find_checkpoints(root, how.pattern, how.layout) if os.path.isdir(root) else []
-    names = [""] if _is_one(root, inside, how) else [one.name for one in reversed(inside)]
+    names = [""] if _is_one(root, inside, how) else [one.name for one in resume_order(inside)]
     flaws: list[str] = []
     for name in names:
         try:
@@ -213,8 +223,11 @@ def _listed(source: _Source, uri: str) -> list[Item]:
     return sorted(items, key=lambda item: item.key)
 
 
-def _fetch(source: _Source, uri: str, cache_dir: str) -> str:
-    items = _listed(source, uri)
+def _fetch(source: _Source, uri: str, cache_dir: str, only: Sequence[str] = ()) -> str:
+    def look() -> list[Item]:
+        return [item for part in [*map(source.child, only)] or [source] for item in _listed(part, uri)]
+
+    items = look()
 
     def fill(folder: str) -> dict[str, str]:
         require_space(folder, sum(item.size for item in items))
@@ -228,7 +241,7 @@ def _fetch(source: _Source, uri: str, cache_dir: str) -> str:
                 if sha256 and agrees and _arrived_whole(item, path, sha256, git=uri.startswith("hf://")):
                     hashes[path] = sha256
             left = [item for item, path in zip(left, paths) if path not in hashes]
-            if _listed(source, uri) != items:
+            if look() != items:
                 raise _Changed(f"{uri} keeps changing while it is fetched; name a version that stays as it is")
             if not left:
                 return hashes
@@ -241,7 +254,7 @@ def _fetch(source: _Source, uri: str, cache_dir: str) -> str:
         except _Changed:
             if not tries_left:
                 raise
-            items = _listed(source, uri)
+            items = look()
     raise AssertionError("the last try returns or raises")
 
 

@@ -11,6 +11,7 @@ from launcher.storage.stores.protocol import Damaged, Item, Store, StoreError
 
 NAME = ".launcher-manifest.json"
 FORMAT = 1
+_WITH_MEMBERS = 2  # a reader of format 1 would restore such a checkpoint to the wrong place
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Manifest:
 
 def encode(files: Mapping[str, Entry], notes: Mapping[str, Any]) -> bytes:
     listed = {name: vars(files[name]) for name in sorted(files)}
-    return json.dumps({"format": FORMAT, **notes, "files": listed}).encode()
+    return json.dumps({"format": _WITH_MEMBERS if "members" in notes else FORMAT, **notes, "files": listed}).encode()
 
 
 def read(store: Store, key: str) -> Optional[Manifest]:
@@ -43,11 +44,11 @@ def read(store: Store, key: str) -> Optional[Manifest]:
     try:
         notes = json.loads(data)
         version = notes.pop("format")
-        if version <= FORMAT:
+        if version <= (_WITH_MEMBERS if "members" in notes else FORMAT):
             return Manifest({checked(name): _entry(entry) for name, entry in notes.pop("files").items()}, notes)
     except (ValueError, LookupError, TypeError, AttributeError, StoreError) as error:
         raise Damaged(f"{where} is damaged: {error}") from error
-    raise StoreError(f"{where} has format {version}; this release reads {FORMAT}. Upgrade launcher.")
+    raise StoreError(f"{where} has format {version}, which this release cannot read. Upgrade launcher.")
 
 
 def _entry(data: Mapping[str, Any]) -> Entry:

@@ -3,7 +3,7 @@
 run.json         its state and heartbeat
 claims/N.json    created exclusively by each attempt, so that of two machines one runs it
 curves.json      its losses against step, thinned
-checkpoints/, outputs/, logs/, and the metrics files
+checkpoints/, files/, outputs/, logs/, and the metrics files
 """
 
 import hashlib

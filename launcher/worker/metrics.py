@@ -3,15 +3,15 @@
 import contextlib
 import glob
 import json
-import math
 import os
 import re
 import time
 from collections.abc import Iterator
-from typing import Callable, Optional
+from typing import Optional
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting
+from launcher.worker.log import read_tail
 from launcher.worker.matching import LinePattern
 from launcher.worker.rows import Row, file_rows, json_flaw, json_rows, number_or_text
 from launcher.worker.values import Values, fill_text
@@ -27,6 +27,8 @@ class Metrics:
     def __init__(self, reporting: Reporting, folder: RunFolder, values: Values, *, labelled: bool = False) -> None:
         self._labelled = labelled  # each line starts with its node's name
         self.latest: Row = {}  # of this attempt
+        self.first_step: Optional[float] = None
+        self._has_stepped = False
         self.log_says_complete = False
         self._folder = folder
         self._patterns = {name: LinePattern(regex) for name, regex in reporting.metrics.items()}
@@ -64,7 +66,7 @@ class Metrics:
                 rows.setdefault(line, {})[name] = number_or_text(match[match.lastindex or 0])
         ordered = [rows[position] for position in sorted(rows)]
         for row in ordered:
-            self.latest.update(row)
+            self._take(row)
         if ordered:
             with contextlib.suppress(OSError), open(self._folder.own(LOG_METRICS), "a") as history:
                 history.write(_json_lines(ordered))
@@ -78,9 +80,22 @@ class Metrics:
             self._read_metrics_file(final)
         if self._reporting.metrics_from and (final or time.monotonic() > self._next_files):
             began = time.monotonic()
-            self.latest.update(result_metrics(self._reporting, self._folder.path))
+            results = result_metrics(self._reporting, self._folder.path)
+            self.latest.update(results)
+            self._note_step(results)
             self._next_files = began + max(2.0, 200 * (time.monotonic() - began))  # large files are read rarely
         return self._offset != before
+
+    def _take(self, row: Row) -> None:
+        self.latest.update(row)
+        self._has_stepped = self._has_stepped or self._note_step(row)
+
+    def _note_step(self, row: Row) -> bool:
+        """A result file shows an earlier attempt's step until this one writes to it, so the lowest counts."""
+        step = step_of(row)
+        if step is not None and (self.first_step is None or step < self.first_step):
+            self.first_step = step
+        return step is not None
 
     def _read_metrics_file(self, final: bool) -> None:
         size = os.stat(self._path).st_size
@@ -93,7 +108,7 @@ class Metrics:
                     break
                 self._offset += len(line)
                 for row in json_rows(line):
-                    self.latest.update(row)
+                    self._take(row)
 
 
 def _json_lines(rows: list[Row]) -> str:
@@ -129,15 +144,12 @@ def result_files(reporting: Reporting, run_dir: str) -> list[str]:
     return [path for pattern in patterns for path in sorted(glob.glob(pattern, recursive=True))]
 
 
-def value_by_step(folder: RunFolder, metric: str) -> Callable[[Optional[int]], Optional[float]]:
-    """Looks up the metric's last value at or before a step; for no step, its last of all."""
-    points: list[tuple[float, float]] = []
-    for name in HISTORIES:
-        step = None
-        with contextlib.suppress(FileNotFoundError):
-            for row in file_rows(folder.own(name)):
-                step = row.get("step", row.get("global_step", step))
-                if isinstance(row.get(metric), (int, float)):
-                    points.append((step if isinstance(step, (int, float)) else math.inf, row[metric]))
-    points.sort(key=lambda point: point[0])
-    return lambda step: next((value for at, value in reversed(points) if step is None or at <= step), None)
+def step_of(row: Row) -> Optional[float]:
+    steps = (row.get(name) for name in ("step", "global_step", "_step", "iteration", "iter"))
+    return next((step for step in steps if isinstance(step, (int, float))), None)
+
+
+def last_step(folder: RunFolder) -> Optional[float]:
+    """The step that the run's earlier attempts reported last."""
+    lines = (line for name in HISTORIES for line in reversed(read_tail(folder.own(name), 1 << 16).splitlines()))
+    return next((step for line in lines for row in json_rows(line) if (step := step_of(row)) is not None), None)

@@ -23,6 +23,8 @@ from launcher.worker.metrics import HISTORIES
 _HEARTBEAT_S = 20.0
 _MISSED_HEARTBEATS = 4
 _LOG_BYTES = 4 << 20
+_SMALL_HISTORY = 256 << 10
+_PIECES = "metrics-since"  # what a history has gained since it was last sent whole, by offset
 
 
 class RecordSync:
@@ -37,7 +39,9 @@ class RecordSync:
             self.period_s * _MISSED_HEARTBEATS, None, spec.reporting.objective, params, spec.point,
             {}, stored_runs.shareable(spec.identity), spec.mixture, spec.mixture_keys,
         )  # fmt: skip
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}  # of each history, as far as it has been sent
+        self._whole_sizes: dict[str, int] = {}
+        self._completed_before = False
         self._writing = threading.Lock()
 
     def claim(self) -> Optional[StoredRun]:
@@ -63,24 +67,44 @@ class RecordSync:
             path = self._folder.own(name)
             data = None if os.path.exists(path) and os.path.getsize(path) else self._store.read(f"{self.prefix}/{name}")
             if data:
+                pieces = set(self._store.children(f"{self.prefix}/{_PIECES}"))
+                while (piece := f"{len(data)}-{name}") in pieces:
+                    pieces.remove(piece)
+                    data += self._store.read(f"{self.prefix}/{_PIECES}/{piece}") or b""
                 records.write_bytes(path, data)
+
+    def take_as_completed(self) -> None:
+        """For a run that needs no claim, since no job is going to run."""
+        number = stored_runs.newest_claim(self._store, self._key, self._record.generation)
+        self._record = replace(self._record, claim=max(number, 1))
+        self._completed_before = True
 
     def is_overtaken(self) -> bool:
         mine = self._record
         claim = stored_runs.newest_claim(self._store, self._key, mine.generation)
         return claim > mine.claim or stored_runs.newest_generation(self._store, self._key) > mine.generation
 
-    def beat(self, metrics: dict[str, Any], *, with_files: bool = False, ending: Optional[Attempt] = None) -> None:
+    def beat(self, metrics: dict[str, Any], *, ending: Optional[Attempt] = None) -> None:
         with self._writing:
             if self._record.state != states.RUNNING:
                 return  # a late heartbeat must not undo the ending
             record = replace(self._record, heartbeat=time.time(), metrics=metrics)
             record = replace(record, state=ending.state, cause=ending.cause) if ending else record
-            files = self._changed_files(metrics) if with_files or ending else {}
-            small = {f"{self.prefix}/{name}": data for name, data in files.items()}
-            self._store.write({**small, f"{self.prefix}/{RECORD}": records.encoded(record)})
+            small = self._changed_files(metrics, whole=True) if ending else {}
+            small[f"{self.prefix}/{RECORD}"] = records.encoded(record)
+            pieces = self._store.items(f"{self.prefix}/{_PIECES}") if ending else []
+            self._store.upload({}, lambda _: small, delete=[item.key for item in pieces])
             self._record = record
-            self._sizes.update({name: len(data) for name, data in files.items()})
+
+    def files_and_record(self, metrics: dict[str, Any]) -> dict[str, bytes]:
+        """What to write along with a checkpoint, by key."""
+        record = replace(self._record, heartbeat=time.time(), metrics=metrics)
+        files = self._changed_files(metrics, whole=False)
+        return (
+            files
+            if self._completed_before or record.state != states.RUNNING
+            else {**files, f"{self.prefix}/{RECORD}": records.encoded(record)}
+        )
 
     def send_outputs(self) -> list[str]:
         """Returns the patterns that matched nothing."""
@@ -96,14 +120,25 @@ class RecordSync:
             push_folder(self._store, f"{self.prefix}/outputs", root, only=own)
         return unmatched
 
-    def _changed_files(self, metrics: dict[str, Any]) -> dict[str, bytes]:
+    def _changed_files(self, metrics: dict[str, Any], *, whole: bool) -> dict[str, bytes]:
+        """A long history goes whole only when it has doubled, so that a checkpoint's cost does not grow with it."""
         log = read_tail(self._folder.of_attempt(self._attempt, "log"), _LOG_BYTES)
-        files = {f"logs/{self._record.claim}.log": log.encode()}
+        files, in_pieces = {f"logs/{self._record.claim}.log": log.encode()}, False
         for name in HISTORIES:
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.getsize(self._folder.own(name)) != self._sizes.get(name, 0):
-                    files[name] = Path(self._folder.own(name)).read_bytes()
-        if metrics:
+            with contextlib.suppress(FileNotFoundError), open(self._folder.own(name), "rb") as file:
+                size, sent = os.fstat(file.fileno()).st_size, self._sizes.get(name, 0)
+                if not whole and _SMALL_HISTORY < sent <= size < 2 * self._whole_sizes.get(name, 0):
+                    in_pieces = True
+                    file.seek(sent)
+                    files.update({f"{_PIECES}/{sent}-{name}": file.read(size - sent)} if size > sent else {})
+                elif size:
+                    files[name], self._whole_sizes[name] = file.read(size), size
+                self._sizes[name] = size
+        if metrics and not in_pieces:
             with contextlib.suppress(OSError):  # a result file that cannot be read must not fail the run
                 files[stored_curves.FILE] = stored_curves.encoded(self._folder, self._spec.reporting, list(metrics))
-        return files
+        return {f"{self.prefix}/{name}": data for name, data in files.items()}
+
+    def forget_sent(self) -> None:
+        """After a failed upload, which may have lost a piece."""
+        self._sizes.clear()

@@ -1,22 +1,49 @@
 """Find the checkpoint that an attempt starts from."""
 
+import os
 from typing import Optional, Protocol
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
-from launcher.storage.layouts import Checkpoint, find_checkpoints
+from launcher.storage.layouts import Checkpoint, find_checkpoints, resume_order
+from launcher.storage.naming import counts_epochs, is_result
+from launcher.worker.other_files import other_files, some
 from launcher.worker.values import checkpoint_dir
+
+_SMALL_FALL = 5
 
 
 def newest_checkpoint(spec: RunSpec, folder: RunFolder) -> tuple[Optional[Checkpoint], list[Checkpoint]]:
     """The newest complete checkpoint, and the torn ones that are newer."""
     how = spec.reporting.checkpoints or Checkpoints()
-    torn: list[Checkpoint] = []
-    for checkpoint in reversed(find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)):
-        if checkpoint.complete:
-            return checkpoint, torn
-        torn.append(checkpoint)
-    return None, torn
+    found = find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)
+    chosen = next((one for one in resume_order(found) if one.complete), None)
+    passed = (one for one in reversed(found) if not one.complete)
+    return chosen, [one for one in passed if not chosen or one.role < chosen.role or is_newer(one, chosen)]
+
+
+def why_not_resumed(spec: RunSpec, folder: RunFolder) -> Optional[str]:
+    """For a run with no checkpoint to resume from: what to tell its user, if the job has saved files."""
+    directory = checkpoint_dir(spec, folder)
+    torn = newest_checkpoint(spec, folder)[1]
+    if torn:
+        fix = "If it is whole, set job.checkpoints.layout, such as to folder"
+        return f"nothing can be resumed: {torn[0].name} is unfinished ({torn[0].why}). {fix}"
+    saved = [name for name in other_files(directory)[0] if not is_result(os.path.basename(name))]
+    if saved:
+        fix = "Set job.checkpoints.pattern, .dir or .layout to say which is one"
+        return f"nothing can be resumed: no checkpoint is recognised in {some(saved)}. {fix}"
+    return None
+
+
+def fall(first: Optional[float], stopped: Optional[float], resumed: Optional[Checkpoint]) -> Optional[str]:
+    """What to tell the user if a job began far below where it stopped, and below its checkpoint."""
+    saved = resumed.step if resumed and not counts_epochs(resumed.name) else None
+    expected = min((step for step in (stopped, saved) if step is not None), default=0)
+    if first is None or first >= expected / 2 or expected - first < _SMALL_FALL:
+        return None
+    fix = "Check that it loads its checkpoint (job.resume_args, job.checkpoints)"
+    return f"the job had reached step {stopped or saved:.0f}, but went on from step {first:.0f}. {fix}"
 
 
 class Saved(Protocol):

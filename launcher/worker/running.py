@@ -25,8 +25,9 @@ from launcher.worker.hold import Hold
 from launcher.worker.job import Placement, as_launched, missing_variables, prepare, true_exit_code
 from launcher.worker.ledger import Ledger
 from launcher.worker.log import Log
-from launcher.worker.metrics import Metrics, result_flaws
+from launcher.worker.metrics import Metrics, last_step, result_flaws, step_of
 from launcher.worker.outcome import Evidence, classify, explain
+from launcher.worker.resume import fall, newest_checkpoint, why_not_resumed
 from launcher.worker.signals import Signals
 from launcher.worker.starting_point import StartingPoint, starting_point
 from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
@@ -63,6 +64,7 @@ class Running:
         self.record, self.log, self.signals, self._hold = record, log, signals, hold
         self.dir = folder.attempt_dir(record.number)
         self._saved_at = -math.inf
+        self._warnings: list[str] = []
         self._sync: Optional[Sync] = None
         self._ledger = Ledger(launch.budget, record) if launch.budget else None
         limit = spec.limits.max_runtime_s
@@ -135,6 +137,10 @@ class Running:
             self.spec = replace(self.spec, limits=replace(limits, max_runtime_s=max(1.0, left)))
         if start.resume_from:
             self.log.remark(f"attempt {self.record.number} resumes from {start.resume_from}")
+        self._warn(start.warning)
+        resumes = start.own or self.spec.reporting.checkpoints or self.spec.program.resume_args
+        stopped = (step_of(self.record.metrics) or last_step(folder)) if resumes else None
+        self._fall = partial(fall, stopped=stopped, resumed=start.own)
         kills = oom_kills()
         with reserve_port() as port:
             values = run_values(
@@ -145,6 +151,7 @@ class Running:
             ending = self._supervise(values, locks)
         self._hold.check()
         self.metrics.poll(final=True)
+        self._warn(self._fall(self.metrics.first_step))
         for flaw in result_flaws(self.spec.reporting, folder.path):
             self.log.remark(flaw)
         # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
@@ -161,9 +168,19 @@ class Running:
             *evidence.out_of_memory(f"{self.dir}/log", exit_code, kills),
         )
         state, cause = classify(seen)
+        if state != states.COMPLETED and not start.warning and not newest_checkpoint(self.spec, folder)[0]:
+            self._warn(why_not_resumed(self.spec, folder))
         self.record = replace(self.record, exit_code=exit_code, metrics={**self.record.metrics, **self.metrics.latest})
         detail = folder.why(self.launch.number, "cancel") if state == states.CANCELLED else explain(seen, cause)
-        return replace(self.record, state=state, cause=cause, detail=detail or self.record.detail)
+        detail = "; ".join([detail, *self._warnings]) if detail else self.record.detail
+        return replace(self.record, state=state, cause=cause, detail=detail)
+
+    def _warn(self, warning: Optional[str]) -> None:
+        """Say it once, in the log and in `status`."""
+        if warning and warning not in self._warnings:
+            self._warnings.append(warning)
+            self.log.remark(warning)
+            self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, warning])))
 
     def _supervise(self, values: Values, locks: Sequence[int]) -> Ending:
         spec, placement = self.spec, self.placement
@@ -247,6 +264,7 @@ class Running:
     def _poll(self) -> bool:
         self._hold.check()
         alive = self.metrics.poll()
+        self._warn(self._fall(self.metrics.first_step))
         since = time.monotonic() - self._saved_at
         metrics = {**self.record.metrics, **self.metrics.latest}
         if since > process.HEARTBEAT_S or (since > _SAVE_METRICS_S and metrics != self.record.metrics):

@@ -1,13 +1,17 @@
 """What a job starts from: its inputs, and a checkpoint of its own or the one that init_from names."""
 
+import os
+import shutil
+import tempfile
 from dataclasses import dataclass
 from typing import Callable, Optional
 
 from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
-from launcher.storage.layouts import Checkpoint
+from launcher.storage.layouts import Checkpoint, find_checkpoints
 from launcher.storage.stores.protocol import Damaged
-from launcher.worker.resume import newest_checkpoint
+from launcher.worker.resume import newest_checkpoint, why_not_resumed
+from launcher.worker.values import checkpoint_dir
 
 NOTHING_TO_RESUME = "is required, but the run has no checkpoint. Check storage.uri, or use storage.resume=auto"
 
@@ -17,6 +21,7 @@ class StartingPoint:
     own: Optional[Checkpoint]
     resume_from: Optional[str]
     inputs: dict[str, str]
+    warning: Optional[str] = None
 
 
 def endpoint_for(spec: RunSpec, uri: str) -> Optional[str]:
@@ -37,6 +42,38 @@ def starting_point(spec: RunSpec, folder: RunFolder, say: Callable[[str], None])
         if files.init_from and not own:
             how = spec.reporting.checkpoints or Checkpoints()
             resume_from = fetch_init(files.init_from, cache, endpoint_for(spec, files.init_from), how)
+            if _resumes_in_place(spec):
+                resume_from = _seed(resume_from, checkpoint_dir(spec, folder), how)
+                say(f"copied job.init_from to {resume_from}, since the job is not told where else to look")
+                own = newest_checkpoint(spec, folder)[0]
     if spec.storage.resume == "required" and not resume_from:
         raise Damaged(f"storage.resume {NOTHING_TO_RESUME}")
-    return StartingPoint(own, resume_from, inputs)
+    return StartingPoint(own, resume_from, inputs, None if resume_from else why_not_resumed(spec, folder))
+
+
+def _resumes_in_place(spec: RunSpec) -> bool:
+    """Whether the job is told to resume, but never from where."""
+    program = spec.program
+    told = repr((program.target, program.args, program.params, program.resume_args, spec.environment))
+    return bool(program.resume_args) and "resume_from}" not in told and "LAUNCHER_RESUME_FROM" not in told
+
+
+def _seed(source: str, directory: str, how: Checkpoints) -> str:
+    """Copy a checkpoint, with the other files of its step and its trackers, into the job's own folder."""
+    from launcher.storage.pointers import pointers_to, restore_pointers
+
+    parent, name = os.path.split(source)
+    found = next((one for one in find_checkpoints(parent, how.pattern, how.layout) if one.name == name), None)
+    os.makedirs(directory, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tmp", dir=directory) as drafts:
+        for member in reversed(found.members if found else [name]):
+            original, draft, target = (os.path.join(place, member) for place in (parent, drafts, directory))
+            if os.path.isdir(original):
+                shutil.copytree(original, draft, copy_function=shutil.copyfile)
+                shutil.rmtree(target, ignore_errors=True)  # a torn save of the job's own
+            else:
+                shutil.copyfile(original, draft)
+            os.replace(draft, target)
+    if found:
+        restore_pointers(pointers_to(found), directory)
+    return os.path.join(directory, name)
