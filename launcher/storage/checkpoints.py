@@ -123,9 +123,14 @@ def delete_checkpoints(store: Store, stored: Sequence[Stored]) -> None:
     """Manifests first, so that what is half deleted is not complete."""
     keys = keys_of(store, stored)
     seals = [key for key in keys if key.endswith(manifests.NAME)]
-    for batch in [keys] if store.pace_s else [seals, [key for key in keys if not key.endswith(manifests.NAME)]]:
+    for batch in [keys] if commits(store) else [seals, [key for key in keys if not key.endswith(manifests.NAME)]]:
         if batch:
             store.delete(batch)
+
+
+def commits(store: Store) -> bool:
+    """Whether all that one call writes and deletes takes effect together."""
+    return store.uri.startswith("hf://")
 
 
 def keys_of(store: Store, stored: Sequence[Stored]) -> list[str]:

@@ -11,7 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Optional
 
 from launcher.storage import completeness, layouts, manifests, naming, pointers, transfer
-from launcher.storage.checkpoints import Copy, Stored, copies_in, damaged_copies, delete_checkpoints, keys_of, name_of
+from launcher.storage.checkpoints import (
+    Copy,
+    Stored,
+    commits,
+    copies_in,
+    damaged_copies,
+    delete_checkpoints,
+    keys_of,
+    name_of,
+)
 from launcher.storage.manifests import Entry
 from launcher.storage.stores.common import checked, each, folder_key, join, sha256_of, stamp
 from launcher.storage.stores.protocol import Damaged, Progress, Store, StoreError
@@ -166,7 +175,7 @@ def _push(
     sources = {join(key, path): file for path, file in files.items()}
     _busy.add((store.uri, key))
     try:
-        if store.pace_s:  # a commit is all or nothing, so pruning need not wait for the check below
+        if commits(store):  # all or nothing, so pruning need not wait for the check below
             store.upload(sources, seal, progress, delete=keys_of(store, going))
             for one in going:
                 known.pop(one.key, None)

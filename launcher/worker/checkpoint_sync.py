@@ -85,8 +85,8 @@ class CheckpointSync:
         checkpoint: Checkpoint,
         small: Callable[[], Mapping[str, bytes]] = dict,
         progress: Optional[Progress] = None,
-    ) -> None:
-        """Store it, write `small`, and prune."""
+    ) -> bool:
+        """Store it, write `small`, and prune. False if it changed or vanished meanwhile."""
         keep, key = self._spec.storage.keep, _ON_DISK + checkpoint.name
         after = self._with(self._listed(), [checkpoint])
         pruned = (
@@ -103,11 +103,12 @@ class CheckpointSync:
             self._known = None  # the store may have done more than it said
             raise
         if not sent:
-            return  # it changed or vanished meanwhile; its successor will be seen
+            return False
         self._damaged.discard(sent.key)
         self._sent.add((checkpoint.name, checkpoint.modified_ns, checkpoint.others))
         if self._spec.storage.uri:
             self._say(f"stored {checkpoint.name} in {self._store.uri}")
+        return True
 
     def prune(self) -> None:
         """For the end, when the last scores are in."""

@@ -61,6 +61,7 @@ class Sync:
             threading.Thread(target=self._beat, args=(self._record,), daemon=True).start()
         self.claimed = True
         if self._record:
+            self._store.abort_uploads(self._record.prefix)
             self._record.restore_metrics()
         was_empty = not any(other_files.other_files(self._directory)[0])
         fetched = self._checkpoints.restore()
@@ -75,6 +76,8 @@ class Sync:
         if not self._uploader.ident:
             return
         if self._record:
+            if ending.state != states.COMPLETED:
+                self._store.hurry()
             self._send_the_rest(self._record, completed=ending.state == states.COMPLETED)
             return
         self._uploader.join()
@@ -103,7 +106,8 @@ class Sync:
         self._given_up.set()
         for checkpoint in self._checkpoints.unsent(found, all_of_them=completed):
             self._check_hold()
-            self._checkpoints.send(checkpoint, lambda: record.files_and_record(self._metrics()))
+            if not self._checkpoints.send(checkpoint, lambda: record.files_and_record(self._metrics())):
+                found.remove(checkpoint)  # it goes with the other files instead
         if self._uploader.ident:
             self._uploader.join(None if completed else _LOOK_S)
         self._check_hold()

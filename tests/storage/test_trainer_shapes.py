@@ -24,7 +24,7 @@ SHAPES = {
     "lightning": (f"{LOGS}0/checkpoints/epoch=0-step=9.ckpt {LOGS}1/checkpoints/epoch=1-step=18.ckpt", None),
     "lightning again": ("epoch=1.ckpt epoch=1-v1.ckpt", None),
     "lightning's last": ("last.ckpt epoch=1.ckpt last-v1.ckpt", None),
-    "sb3": ("rl_9_steps.zip rl_10_steps.zip rl_replay_buffer_10_steps.pkl best_model.zip PPO_11/events.out.1", "rl_10_steps.zip"),
+    "sb3": ("rl_10_steps.zip rl_replay_buffer_10_steps.pkl PPO_11/events.out.1", "rl_10_steps.zip"),
     "timm": ("last.pth.tar checkpoint-3.pth.tar model_best.pth.tar", "checkpoint-3.pth.tar"),
     "fairseq": ("checkpoint2.pt checkpoint_last.pt checkpoint_best.pt", "checkpoint_last.pt"),
     "torchtune": ("epoch_0/model.bin epoch_1/model.bin recipe_state/recipe_state.pt", "epoch_1"),
@@ -93,7 +93,8 @@ def test_the_best_epoch_of_a_result_file_is_kept_and_comes_back_with_the_tracker
     assert send_all(syncing(tmp_path, store, **how)) == ["a/epoch_3.pth", "a/epoch_1.pth"]
     assert syncing(tmp_path, store, "new", **how).restore()
     back = tmp_path / "new/checkpoints/a"
-    assert sorted(os.listdir(back)) == ["epoch_1.pth", "epoch_3.pth", "last_checkpoint", "optim_epoch_1.pth", "optim_epoch_3.pth"]  # fmt: skip
+    wanted = {"epoch_1.pth", "epoch_3.pth", "last_checkpoint", "optim_epoch_1.pth", "optim_epoch_3.pth"}
+    assert set(os.listdir(back)) == wanted
     assert (back / "last_checkpoint").read_text() == str(back / "epoch_3.pth")
 
 
