@@ -4,6 +4,7 @@ With no store configured, the run's own folder serves as one, to keep the last c
 trainer overwrites in place.
 """
 
+import contextlib
 import shutil
 import threading
 import time
@@ -61,7 +62,8 @@ class Sync:
             threading.Thread(target=self._beat, args=(self._record,), daemon=True).start()
         self.claimed = True
         if self._record:
-            self._store.abort_uploads(self._record.prefix)
+            with contextlib.suppress(StoreError):  # many keys may write, but not list unfinished uploads
+                self._store.abort_uploads(self._record.prefix)
             self._record.restore_metrics()
         was_empty = not any(other_files.other_files(self._directory)[0])
         fetched = self._checkpoints.restore()
