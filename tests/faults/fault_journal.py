@@ -5,6 +5,8 @@ Every line is one append, so their order is the order of events. An execution is
     start RUN PID STARTED NODE DEVICES WORKER   by the job
     alive RUN PID                               by the job and by its helper
     end RUN PID                                 by the job, once its result is written
+    torn RUN PID FILE                           by the job, if it is to resume from a checkpoint that lacks a file
+    wiped RUN                                   by the test: what has started so far no longer counts for the run
     completed RUN                               by the test, when the launcher first says so
     fault SECONDS KIND                          by the test, for whoever reads a failed round's journal
 """
@@ -29,12 +31,16 @@ def violations(lines):
             completed.add(run)
             if run not in ended:
                 found.append(f"wrongly completed: {run}")
+        elif event == "wiped":
+            held.update({key: things[1:] for key, things in held.items() if things[0] == ("run", run)})
+        elif event == "torn":
+            found.append(f"resumed from a torn checkpoint: {run} lacks {rest[1]}")
         elif event != "fault":
             for kind, name in held[run, rest[0]]:
                 if latest[kind, name] != (run, rest[0]):
                     what = "executed twice at once" if kind == "run" else "device held twice"
                     found.append(f"{what}: {name}, by pids {rest[0]} and {latest[kind, name][1]}")
-            if event == "end":
+            if event == "end" and ("run", run) in held[run, rest[0]]:
                 ended.add(run)
     return list(dict.fromkeys(found))
 

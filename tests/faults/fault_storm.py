@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -82,6 +83,7 @@ class _Storm:
         victims = {"worker, job running": sweep.busy_workers, "job": sweep.jobs}
         victims.update({} if short else {"worker, any time": sweep.workers})
         deck = [("two launchers race", self._race), *[("record truncated", self._truncate)] * (2 if short else 4)]
+        deck += [("folder wiped", self._wipe)] * (1 if short else 2)
         if scene.executor == "pool":
             victims["dispatcher"] = sweep.dispatchers
             deck.append(("dispatcher and workers: KILL", partial(self._massacre, damage=False)))
@@ -174,6 +176,24 @@ class _Storm:
         path = rng.choice(rng.choice(kinds)[-2:])
         os.truncate(path, int(path.stat().st_size * rng.choice([0, rng.random()])))
         return True
+
+    def _wipe(self, rng):
+        """The job stands still meanwhile, so that the run is known not to have finished."""
+        sweep, jobs = self._sweep, self._sweep.jobs()
+        job = rng.choice(jobs) if jobs and not self._outages else None
+        if not (job and send(job, signal.SIGSTOP)):
+            return False
+        try:
+            own = [words for words in map(str.split, sweep.lines()) if words[2:3] == [str(job.pid)]]
+            run = own[-1][1]
+            if any(words[0] == "end" for words in own) or not (sweep.results / run).exists():
+                return False
+            sweep.note(f"wiped {run}")
+            os.rename(sweep.results / run, sweep.disk / f"wiped-{job.pid}")
+            shutil.rmtree(sweep.disk / f"wiped-{job.pid}", ignore_errors=True)
+            return True
+        finally:
+            send(job, signal.SIGCONT)
 
     def _fill(self, rng):
         ballast = self._sweep.disk / "ballast"

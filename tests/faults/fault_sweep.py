@@ -68,7 +68,7 @@ class Sweep:
         job = self.project.job((HERE / "job.sh").read_text(), suffix=".sh", grace="4s", **keys)
         self._command = [job, f"results_dir={self.results}", "halt_after=null", "--wait", "--json", "-m"]
         self._command += [f"cluster={'far' if scene.ssh else scene.executor}"]
-        self._command += [f"storage.uri={self.store}"] if self.store else []
+        self._command += [f"storage.uri={self.store}", "storage.keep=1"] if self.store else []
         self._command += [f"storage.endpoint_url={self.endpoint}"] if self.endpoint else []
         pool = ["cluster.devices=[0,1,2]", "hardware.gpus=1,2"]
         self._command += pool if scene.executor == "pool" else ["hardware.gpus=2,3", "job.max_runtime=10m"]

@@ -14,14 +14,38 @@ trap '[ -e "$LAUNCHER_STOP_FILE" ] && exit 0 || exit 143' TERM
     while [ -e "$JOURNAL" ]; do note alive; sleep 0.05; done
 ) &>/dev/null &
 
+# Each run saves in one of three shapes: a file, loose files with a tracker file, or a folder.
+shape=$(($2 % 3))
+files_of() {
+    case $shape in
+    0) echo "step_$1.state" ;;
+    1) echo "model_$1.state optim_$1.state" ;;
+    2) echo "step_$1/model.state step_$1/optim.state" ;;
+    esac
+}
+save() {
+    mkdir -p "$(dirname "$1")"
+    echo "$LAUNCHER_RUN_ID" >"$(dirname "$1")/.tmp$2Ab3xY"
+    sleep 0.02
+    mv "$(dirname "$1")/.tmp$2Ab3xY" "$1"
+}
+
+cd "$LAUNCHER_CHECKPOINT_DIR"
+done=0
+if [[ ${LAUNCHER_RESUME_FROM:-} =~ _([1-3])(\.state)?$ ]]; then
+    done=${BASH_REMATCH[1]}
+    # Nothing can tell that a first save lacks a file which was never begun.
+    for file in $(files_of "$done"); do [ -s "$file" ] || ((done == 1)) || note torn "$file"; done
+fi
 for step in 1 2 3; do
     sleep "$STEP_S"
     note alive
     (echo "step $step") || true  # its worker, who reads this, may be dead
-    echo "$LAUNCHER_RUN_ID $step" >"$LAUNCHER_RUN_DIR/draft"
-    mv "$LAUNCHER_RUN_DIR/draft" "$LAUNCHER_CHECKPOINT_DIR/step_$step.state"
+    for file in $(files_of $step); do ((step < done)) || save "$file" $step; done
+    ((shape != 1)) || echo $step >latest.txt
     echo "{\"step\": $step}" >>"$LAUNCHER_METRICS_FILE"
 done
+save final/model.state 0
 echo "$LAUNCHER_RUN_ID" >"$LAUNCHER_RUN_DIR/result.txt"
 kill -KILL $! || true
 note end
