@@ -50,6 +50,8 @@ def _mistake(url: str) -> str | None:
     if _CREDENTIALS.match(url) or mask(url) != url:
         return "holds credentials. Remove them; export HF_TOKEN for the Hub, or use an ssh key or a credential helper."
     scheme, is_url, _ = url.partition("://")
+    if url.startswith("hf://buckets/"):
+        return f"{url} is a bucket, not a repository. {forms} Buckets serve as s3://, through the Hub's S3 gateway."
     if scheme == "hf" and not _HUB_REPO.fullmatch(url):
         return f"{url} is not a whole repository. Write hf://owner/repo, with any revision in job.source.revision."
     is_unknown = is_url and scheme not in ("hf", "https", "http", "ssh", "git", "file")

@@ -10,14 +10,13 @@ import contextlib
 import os
 import posixpath
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Optional
 
 from launcher.runs import records
 from launcher.runs.spec import Objective
-from launcher.storage import completeness, keeping, layouts, manifests, naming, transfer
+from launcher.storage import completeness, drafts, keeping, layouts, manifests, naming, transfer
 from launcher.storage.manifests import Manifest
 from launcher.storage.pointers import restore_pointers
 from launcher.storage.stores.common import checked, each, folder_key, join
@@ -88,7 +87,7 @@ def pull_checkpoint(
     os.makedirs(staging, exist_ok=True)
     if os.stat(staging).st_dev != os.stat(directory).st_dev:  # a rename cannot cross disks
         staging = directory
-    with tempfile.TemporaryDirectory(prefix=".pull-", dir=staging) as work:
+    with drafts.staging_in(staging) as work:
         whole = os.path.join(work, "whole")
         try:
             transfer.fetch(store, copy.folder, copy.manifest.files, copy.items, whole, staging=work, progress=progress)

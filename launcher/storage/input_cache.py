@@ -10,19 +10,23 @@ from collections.abc import Iterator
 from typing import Callable
 
 from launcher.storage.stores.common import sha256_of
+from launcher.storage.stores.protocol import Damaged
 
 
 def cached(cache_dir: str, identity: object, fill: Callable[[str], dict[str, str]]) -> str:
-    """The folder that `fill` filled, now or earlier. `fill` returns the SHA-256s that it knows, by path."""
+    """The folder that `fill` filled, now or earlier. `fill` returns the SHA-256s that it knows, by path.
+
+    It finds what an earlier one left when it was killed or failed, unless that one raised Damaged.
+    """
     entry = os.path.join(os.path.abspath(cache_dir), hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
     record, staging = entry + ".json", entry + ".partial"
     os.makedirs(cache_dir, exist_ok=True)
     with _locked(entry + ".lock"):
         if _intact(entry, record):
             return entry
-        for path in (record, entry, staging):
+        for path in (record, entry):
             remove(path)
-        os.mkdir(staging)
+        os.makedirs(staging, exist_ok=True)
         try:
             known = fill(staging)
             files = {
@@ -30,8 +34,9 @@ def cached(cache_dir: str, identity: object, fill: Callable[[str], dict[str, str
                 for path in files_below(staging)
             }
             os.rename(staging, entry)
-        finally:
+        except Damaged:
             remove(staging)
+            raise
         with open(record, "w", encoding="utf-8") as file:  # a torn one does not parse
             json.dump(files, file)
     return entry

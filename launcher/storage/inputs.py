@@ -18,6 +18,7 @@ from launcher.storage.input_cache import cached, files_below, remove
 from launcher.storage.layouts import Checkpoint, find_checkpoints, resume_order
 from launcher.storage.stores import open_store
 from launcher.storage.stores.common import chunks
+from launcher.storage.stores.partial import kept_bytes
 from launcher.storage.stores.protocol import Damaged, Item, Store, StoreError
 from launcher.storage.transfer import TRIES, require_space
 
@@ -230,18 +231,19 @@ def _fetch(source: _Source, uri: str, cache_dir: str, only: Sequence[str] = ()) 
     items = look()
 
     def fill(folder: str) -> dict[str, str]:
-        require_space(folder, sum(item.size for item in items))
+        require_space(folder, sum(one.size - kept_bytes(os.path.join(folder, source.local(one))) for one in items))
         vouched = _vouched_for(source, items, uri)
         hashes: dict[str, str] = {}
         left = items
-        for _ in range(TRIES):
+        for attempt in range(TRIES):
             paths = [os.path.join(folder, source.local(item)) for item in left]
-            for item, path, sha256 in zip(left, paths, source.store.download(left, paths)):
+            for item, path, sha256 in zip(left, paths, source.store.download(left, paths, resume=not attempt)):
                 agrees = vouched.get(item.key, sha256) == sha256
                 if sha256 and agrees and _arrived_whole(item, path, sha256, git=uri.startswith("hf://")):
                     hashes[path] = sha256
             left = [item for item, path in zip(left, paths) if path not in hashes]
             if look() != items:
+                remove(folder)
                 raise _Changed(f"{uri} keeps changing while it is fetched; name a version that stays as it is")
             if not left:
                 return hashes

@@ -1,6 +1,7 @@
 """Match a user's regex against a log, without trying it on lines that cannot match and without hanging on any."""
 
 import contextlib
+import functools
 import itertools
 import marshal
 import os
@@ -94,6 +95,7 @@ class Matcher:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.abandoned = False
         self._say = say
+        self.say_once = functools.cache(say)
         self._process: Optional[subprocess.Popen[bytes]] = None
         self._given_up: dict[str, int] = {}  # lines, by regex
 
@@ -159,6 +161,11 @@ class Matcher:
         if process:
             with contextlib.suppress(OSError), process:
                 process.kill()
+
+
+def remark_once(text: str) -> None:
+    if matcher := _matcher.get():
+        matcher.say_once(text)
 
 
 def _start() -> "subprocess.Popen[bytes]":

@@ -12,7 +12,7 @@ from typing import Optional
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting
 from launcher.worker.log import read_tail
-from launcher.worker.matching import LinePattern
+from launcher.worker.matching import LinePattern, remark_once
 from launcher.worker.rows import Row, file_rows, json_flaw, json_rows, number_or_text
 from launcher.worker.values import Values, fill_text
 
@@ -34,6 +34,7 @@ class Metrics:
         self._patterns = {name: LinePattern(regex) for name, regex in reporting.metrics.items()}
         complete = reporting.complete_when and reporting.complete_when.log
         self._complete = LinePattern(complete) if complete else None
+        self.has_regexes = bool(self._patterns or self._complete)
         self._unfinished_line = bytearray()
         self._reporting = reporting
         self._next_files = 0.0
@@ -44,7 +45,7 @@ class Metrics:
             self._offset = file.tell()
 
     def scan_log(self, data: bytes) -> None:
-        if not (self._patterns or self._complete):
+        if not self.has_regexes:
             return
         lines, newline, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
         if newline:
@@ -54,6 +55,7 @@ class Metrics:
         self._unfinished_line += rest
         if len(self._unfinished_line) > 2 * _LONGEST_LINE:  # not at each piece, since it copies
             del self._unfinished_line[:-_LONGEST_LINE]
+            remark_once("a line of output is longer than 2 MB; the regexes are tried only on the end of such lines")
 
     def _scan_lines(self, text: str) -> None:
         if self._labelled:

@@ -11,6 +11,7 @@ from typing import Any, Optional
 
 from launcher.runs import records, states
 from launcher.runs.folder import Attempt, Launch, RunFolder
+from launcher.runs.process import CLOCK_SKEW_S
 from launcher.runs.spec import RunSpec
 from launcher.storage import stored_runs
 from launcher.storage.stored_runs import RECORD, StoredRun
@@ -34,9 +35,10 @@ class RecordSync:
         self._key = stored_runs.run_key(spec)
         self.prefix = f"{self._key}/{launch.generation}"
         params = launch.run["program"]["params"]  # as launched: in `spec`, paths have moved into the snapshot
+        fresh_for_s = self.period_s * _MISSED_HEARTBEATS + CLOCK_SKEW_S  # it is judged by another machine's clock
         self._record = StoredRun(
             launch.id, spec.hash, launch.generation, 0, attempt.worker, states.RUNNING, attempt.started, time.time(),
-            self.period_s * _MISSED_HEARTBEATS, None, spec.reporting.objective, params, spec.point,
+            fresh_for_s, None, spec.reporting.objective, params, spec.point,
             {}, stored_runs.shareable(spec.identity), spec.mixture, spec.mixture_keys,
         )  # fmt: skip
         self._sizes: dict[str, int] = {}  # of each history, as far as it has been sent

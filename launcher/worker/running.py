@@ -100,6 +100,10 @@ class Running:
 
     def _ready_and_run(self, locks: Sequence[int]) -> Attempt:
         spec = self.spec
+        if spec.storage.uri or spec.files.inputs or spec.files.init_from:
+            from launcher.storage.stores.retry import report_waits_to
+
+            report_waits_to(self.log.remark)
         try:
             ending = self._claim_in_store() if spec.storage.uri or spec.reporting.checkpoints else None
             if ending:
@@ -199,7 +203,7 @@ class Running:
             records.write(f"{self.dir}/{ORDERS}", Orders(spec, values, placement.threads, snapshot))
             argv, env = (*placement.spread, self.dir), {**os.environ, **mark}
         self.metrics = Metrics(spec.reporting, self.folder, values, labelled=bool(placement.spread))
-        watch = Watch(self.metrics.scan_log, self._poll, self._stop, self._warned)
+        watch = Watch(self.metrics.scan_log if self.metrics.has_regexes else None, self._poll, self._stop, self._warned)
         supervisor = Supervisor(spec.limits, values["stop_file"], self.log, self.signals, watch)
         return supervisor.run(argv, job.cwd, env, locks, relay=bool(placement.spread), box=job.box)
 

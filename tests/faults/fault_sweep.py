@@ -226,7 +226,11 @@ class Sweep:
             except OSError as error:
                 return f"has no result in the store: {error}"
         whole = [each.name for each in list_checkpoints(store, f"{prefix}/checkpoints") if each.complete]
-        return None if "step_3.state" in whole else "lacks its last checkpoint in the store"
+        if not {"step_3.state", "model_3.state", "step_3"} & set(whole):
+            return "lacks its last checkpoint in the store"
+        keys = [item.key for item in store.items(prefix)]
+        wanted = ["final/model.state", *(["optim_3.state"] if "model_3.state" in whole else [])]
+        return next((f"lacks {name} in the store" for name in wanted if not any(name in key for key in keys)), None)
 
     def close(self, *, keep):
         """`keep` leaves a copy of the records, the journal and the launchers' output, and returns where."""
