@@ -8,6 +8,7 @@ from launcher.control import shipped
 from launcher.control.code import describe_code
 from launcher.control.decision import LAUNCHING, Decision
 from launcher.control.projection import Projection, budget_problems, project
+from launcher.control.shared_outputs import shared_outputs
 from launcher.control.snapshot import Tree, survey_tree
 from launcher.control.survey import Findings, Needed, Questions, groups, survey
 from launcher.hardware.facts import Machine
@@ -67,7 +68,12 @@ def preflight(
         checked.batches.append(Batch(indices, code, tree))
         checked.decisions.update(zip(indices, findings.decisions))
         checked.scripts.extend(findings.scripts)
-        checked.notes.extend(note for note in findings.notes if note not in checked.notes)
+        notes = (
+            *findings.notes,
+            *(tree.notes if tree else ()),
+            *shared_outputs(specs, tree.manifest if tree else None),
+        )
+        checked.notes.extend(note for note in notes if note not in checked.notes)
         for problem in findings.problems:
             checked.problems.append(problem if problem.run is None else replace(problem, run=indices[problem.run]))
     budgeted = any(spec.budget for spec in runs)

@@ -16,6 +16,7 @@ from launcher.worker.job import Placement, describe
 from launcher.worker.relocate import all_relocated
 from launcher.worker.resume import newest_checkpoint
 from launcher.worker.values import run_values
+from launcher.worker.working_folder import in_own_folder
 
 
 def previewed(runs: list[RunSpec], decisions: list[Decision], code: Optional[Code]) -> list[Decision]:
@@ -48,6 +49,7 @@ def _with_command(spec: RunSpec, code: Optional[Code], decision: Decision) -> De
     path = resumed.path if resumed else spec.files.init_from
     values = run_values(spec, status.id, folder, number, now=time.time(), resume_from=path, port="PORT")
     if spec.container:
+        spec = in_own_folder(spec, folder.path, code.snapshot if code else None)
         devices = device_env(spec.cluster.devices[: spec.resources.gpus], os.environ)
         placement = Placement(variables=devices, spread=("srun",) if spec.slurm else ())
         argv = describe(spec, values, folder.attempt_dir(number), placement, code.snapshot if code else None).argv

@@ -48,6 +48,7 @@ def search_spec(job: RunSpec, bundle: str) -> RunSpec:
     return replace(
         job,
         hash=_digest(identity),
+        earlier_hash=job.earlier_hash and _digest({**identity, "run": job.earlier_hash}),
         identity=identity,
         program=program,
         environment=Environment(

@@ -20,6 +20,7 @@ from launcher.storage.transfer import push_folder
 from launcher.worker import stored_curves
 from launcher.worker.log import read_tail
 from launcher.worker.metrics import HISTORIES
+from launcher.worker.working_folder import WORKING_FOLDER
 
 _HEARTBEAT_S = 20.0
 _MISSED_HEARTBEATS = 4
@@ -113,7 +114,8 @@ class RecordSync:
         root, unmatched = self._folder.path, []
         names: set[str] = set()
         for pattern in self._spec.files.outputs:
-            matches = [Path(path) for path in glob.glob(f"{glob.escape(root)}/{pattern}", recursive=True)]
+            places = (f"{glob.escape(top)}/{pattern}" for top in (root, f"{root}/{WORKING_FOLDER}"))
+            matches = [Path(path) for place in places for path in glob.glob(place, recursive=True)]
             unmatched += [] if matches else [pattern]
             paths = (path for match in matches for path in (match, *match.rglob("*")) if path.is_file())
             names.update(os.path.relpath(path, root) for path in paths)

@@ -33,6 +33,7 @@ from launcher.worker.starting_point import StartingPoint, starting_point
 from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
 from launcher.worker.task import ORDERS, Orders
 from launcher.worker.values import Values, run_values, unset_node_variables, with_rendezvous
+from launcher.worker.working_folder import working_folder
 
 if TYPE_CHECKING:
     from launcher.worker.sync import Sync
@@ -146,7 +147,9 @@ class Running:
         stopped = (step_of(self.record.metrics) or last_step(folder)) if resumes else None
         self._fall = partial(fall, stopped=stopped, resumed=start.own)
         kills = oom_kills()
-        with reserve_port() as port:
+        snapshot = self.launch.code.snapshot if self.launch.code else None
+        own_folder = working_folder(self.spec, folder, self.record.number, snapshot, self._mention)
+        with own_folder as self.spec, reserve_port() as port:
             values = run_values(
                 self.spec, self.launch.id, folder, self.record.number, now=time.time(), resume_from=start.resume_from,
                 port=port, inputs=start.inputs,
@@ -276,6 +279,11 @@ class Running:
             with contextlib.suppress(OSError):  # tried again at the next poll
                 self._save()
         return alive
+
+    def _mention(self, text: str) -> None:
+        """In the log, and beside the run's state."""
+        self.log.remark(text)
+        self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, text])))
 
     def _warned(self, reason: str) -> None:
         """Recorded at once, since the scheduler may kill us before the job has saved."""

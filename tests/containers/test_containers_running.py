@@ -228,3 +228,10 @@ def test_the_step_that_pyxis_would_enclose(project, pyxis):
     project.run("cancel", run["id"])
     until(lambda: project.status()[0]["state"] == "cancelled")
     assert log_of(run).count("saved") == 2
+
+
+def test_relative_writes_are_the_runs_own(project, inside):
+    project.write("data/x", "read")
+    job = project.job("open('model', 'w').write(open('data/x').read())", snapshot={"enabled": True})
+    (run,) = project.json(job, *inside)
+    assert [path.read_text() for path in Path(run["dir"], "cwd").iterdir()] == ["read"]

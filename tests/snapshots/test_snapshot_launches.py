@@ -1,5 +1,7 @@
 """What runs is what was submitted."""
 
+from pathlib import Path
+
 import pytest
 from harness import until
 
@@ -87,3 +89,52 @@ def test_a_copy_is_never_more_readable_than_its_source(project):
     project.write("closed/a", "inside").parent.chmod(0o700)
     project.run(*command)
     assert modes("inside") == {0}
+
+
+WRITER = """
+import os, pathlib, sys
+from pkg import code
+
+os.makedirs("outputs", exist_ok=True)
+for name in ("outputs/model", "kept/notes"):
+    with open(name, "a") as file:
+        file.write(sys.argv[2] + pathlib.Path("pkg/data").read_text())
+sys.exit(os.environ["LAUNCHER_ATTEMPT"] == "1")
+"""
+
+
+def test_each_run_keeps_what_it_writes_across_attempts(project):
+    for name, text in {"pkg/code.py": "", "pkg/data": ".", "kept/.gitkeep": ""}.items():
+        project.write(name, text)
+    job = project.job(WRITER, outputs=["outputs"], params={"n": 0})
+    command = ("cluster=pool", job, "storage.uri=store", "job.snapshot.link=[store]", "-m", "job.params.n=1,2")
+    project.run(*command, code=1)
+    project.write("pkg/data", "!")
+    for run, n in zip(project.json(*command), "12", strict=True):
+        own = Path(run["dir"], "cwd")
+        assert sorted(path.name for path in own.rglob("*")) == ["kept", "model", "notes", "outputs"]
+        assert (own / "outputs/model").read_text() == f"{n}.{n}!"
+        assert run["detail"].startswith("wrote cwd/kept/notes, cwd/outputs")
+    assert sorted(path.read_text() for path in project.dir.glob("store/**/model")) == ["1.1!", "2.2!"]
+
+
+def test_writes_to_shared_places_and_copied_secrets_are_named(project):
+    (project.dir / "live").mkdir()
+    project.write("keys.txt", "token = hush-hush")
+    job = project.job("open(__file__ + '.out', 'w'); open('live/model', 'w')", params={"n": 0, "output_dir": "live"})
+    done = project.run("cluster=pool", job, "-m", "job.params.n=1,2", env={"MY_TOKEN": "hush-hush"})
+    said = done.stdout + done.stderr
+    assert "several runs have output_dir live" in said
+    assert "keys.txt holds the value of MY_TOKEN" in said and "hush-hush" not in said
+    details = " ".join(run["detail"] or "" for run in project.status())
+    assert "/train.py.out" in details and f"{project.dir}/live" in details
+
+
+def test_what_lies_in_the_snapshot_from_another_run_is_not_overwritten(project):
+    command = (
+        "cluster=pool",
+        project.job("import sys; open(sys.argv[2] or __file__ + '.out', 'w').write(sys.argv[2])"),
+    )
+    project.run(*command, "job.params.to=''")
+    project.run(*command, "job.params.to=train.py.out")
+    assert [path.read_text() for path in project.dir.glob("runs/.launcher/snapshots/*/train.py.out")] == [""]

@@ -176,3 +176,10 @@ def test_a_private_file_stays_private_there(ssh):
     ssh.run("cluster=far", ssh.job(""))
     files = (path for path in ssh.far.rglob("*") if path.is_file() and path.read_bytes() == b"private notes")
     assert [path.stat().st_mode & 0o077 for path in files] == [0, 0]  # the blob, and the snapshot's link to it
+
+
+def test_relative_writes_are_each_runs_own_and_are_fetched(ssh):
+    job = ssh.job("import sys; open('model', 'w').write(sys.argv[2])", params={"n": 0})
+    runs = ssh.json("cluster=far", job, "-m", "job.params.n=1,2")
+    ssh.run("fetch")
+    assert [(ssh.dir / "fetched" / run["id"] / "cwd/model").read_text() for run in runs] == ["1", "2"]
