@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config import edit
+from launcher.config.app_choices import AppChoices
 from launcher.config.checkout import fetch_source
 from launcher.config.compose import Composition
 from launcher.config.files import read_map
@@ -31,6 +32,7 @@ class ScriptConfig:
     params: Tree
     unread: tuple[str, ...]  # as written: files in the job's own format, which `pass_params: set` only hands on
     problems: tuple[Problem, ...]
+    choices: AppChoices | None = None  # for a Hydra app with groups
 
 
 _UNKNOWN = ScriptConfig((), {}, (), ())
@@ -45,6 +47,11 @@ class Assembled:
     mixture_is_default: bool
     notes: list[str]
     source: Source | None  # also None where it could not be fetched
+    typed: Sequence[Setting] = ()  # those of `given` that are not from the job file
+    undeclared: Sequence[Problem] = ()  # new params without a `+`, which a Hydra app's groups may yet have
+
+    def is_declared(self, setting: Setting) -> bool:
+        return not any(setting is each for each in self.typed)
 
 
 class Assembler:
@@ -67,13 +74,14 @@ class Assembler:
         source = self._source(tree, params, problems)
         script_config = self._script_config(tree, params, source)
         problems += script_config.problems
-        tree, given = self._with_params(tree, script_config, params, problems)
+        undeclared: list[Problem] = []
+        tree, given = self._with_params(tree, script_config, params, problems, undeclared)
         tree["hydra"] = base.hydra
         if job_name == "script":
             job_name = self._program_name(tree)
         if tree.get("name") is None:
             tree["name"] = Verbatim(job_name)
-        return Assembled(tree, job_name, script_config, given, is_default, notes, source)
+        return Assembled(tree, job_name, script_config, given, is_default, notes, source, params, undeclared)
 
     def _apart_from_params(self, settings: list[Setting], problems: list[Problem]) -> tuple[Base, Tree, bool]:
         """With whether the mixture is the job's default. The points of a sweep share their settings, so ids serve."""
@@ -126,7 +134,12 @@ class Assembler:
         return {**tree, "mixture": {**mixture, **tree["mixture"]} if section(tree, "mixture") else mixture}
 
     def _with_params(
-        self, tree: Tree, script_config: ScriptConfig, settings: Sequence[Setting], problems: list[Problem]
+        self,
+        tree: Tree,
+        script_config: ScriptConfig,
+        settings: Sequence[Setting],
+        problems: list[Problem],
+        undeclared: list[Problem],
     ) -> tuple[Tree, list[Setting]]:
         job = section(tree, "job")
         own = job.get("params")
@@ -144,15 +157,22 @@ class Assembler:
         if key not in self._declared:
             # A dotted name in a job file is a path, as it is on the command line.
             declared = [Setting("++", f"job.params.{name}", value) for name, value in (own or {}).items()]
-            merged = _apply_params(script_config.params, declared, False, beside, problems)
+            merged = _apply_params(script_config.params, _values(declared, script_config), False, beside, problems)
             if problems or len(self._declared) > _MOST_KEPT:
                 self._declared.clear()
             self._declared[key] = own, merged, declared  # `own` is kept so that its id stays its own
         _, merged, declared = self._declared.pop(key) if problems else self._declared[key]
         strict = bool(own or script_config.files) and not (script_config.problems or script_config.unread)
         strict = strict and script_config is not _UNKNOWN
-        merged = _apply_params(merged, settings, strict, beside, problems)
-        return {**tree, "job": {**job, "params": merged}}, [*declared, *settings]
+        if script_config.choices and (args := script_config.choices.added_to(job.get("args"), [*declared, *settings])):
+            job = {**job, "args": args}
+        declared, settings = _values(declared, script_config), _values(settings, script_config)
+        may_have_groups = job.get("pass_params") in ("hydra", "overrides")
+        edited = _apply_params(merged, settings, strict, beside, undeclared if may_have_groups else problems)
+        if undeclared:
+            edited = _apply_params(merged, settings, False, beside, problems)
+            undeclared[:] = [problem for problem in undeclared if problem not in problems]
+        return {**tree, "job": {**job, "params": edited}}, [*declared, *settings]
 
     def _script_config(self, tree: Tree, params: Sequence[Setting], source: Source | None) -> ScriptConfig:
         job = section(tree, "job")
@@ -164,15 +184,15 @@ class Assembler:
             early = _apply_params(section(job, "params"), params, False, True, [])
             tree = {**tree, "job": {**job, "params": early}}
             names, workdir = self._peek(tree, "script_config"), self._peek(tree, "workdir")
-        hands_on = job.get("pass_params") == "set"
-        key = repr((names, workdir, hands_on, source)) if names else ""
+        style = job.get("pass_params")
+        key = repr((names, workdir, style, source)) if names else ""
         if key not in self._script_configs:
             listed = names if isinstance(names, list) else [] if isinstance(names, dict | None) else [names]
             written = [as_text(name) for name in listed if name is not BROKEN and name != "???"]
-            self._script_configs[key] = self._read(written, workdir, hands_on, source)
+            self._script_configs[key] = self._read(written, workdir, style, source)
         return self._script_configs[key]
 
-    def _read(self, names: Sequence[str], workdir: Any, hands_on: bool, source: Source | None) -> ScriptConfig:
+    def _read(self, names: Sequence[str], workdir: Any, style: Any, source: Source | None) -> ScriptConfig:
         files, unread, problems = [], [], []
         params: Tree = {}
         for name in names:
@@ -185,12 +205,13 @@ class Assembler:
                     params = merge(params, _left_to_job(read_map(Path(file)), PARAMS, problems))
                 except Refused as refused:
                     problems += refused.problems
-            elif hands_on:
+            elif style == "set":
                 unread.append(name)
             else:
                 problems.append(Problem("job.script_config", f"{name} is not YAML or JSON. Name it in job.args."))
         self.composition.context.remember(params)
-        return ScriptConfig(tuple(files), params, tuple(unread), tuple(problems))
+        choices = AppChoices(files[0], params) if style == "hydra" and "defaults" in params else None
+        return ScriptConfig(tuple(files), params, tuple(unread), tuple(problems), choices)
 
     def _program_name(self, tree: Tree) -> str:
         for kind in ("script", "module", "command"):
@@ -224,6 +245,11 @@ def _name_after(kind: str, given: str | tuple[str, ...]) -> str:
     first = next(iter(scripts + words), "")
     name = first.rpartition(".")[2] if kind == "module" else Path(first).stem
     return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "script"
+
+
+def _values(settings: Sequence[Setting], config: ScriptConfig) -> list[Setting]:
+    """The settings that do not choose an option of a Hydra app's group."""
+    return [setting for setting in settings if not (config.choices and config.choices.is_choice(setting))]
 
 
 def _apply_params(

@@ -5,7 +5,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -39,6 +39,8 @@ class Composed:
     files: tuple[str, ...] = ()  # that it was made from
     missing: tuple[str, ...] = ()  # configs taken as empty: the app's code or its plugins may register them
     failure: str | None = None
+    chosen: Tree = field(default_factory=dict)  # each group of the defaults lists, with its option or None
+    options: dict[str, list[str]] = field(default_factory=dict)  # by group, those that have a file
 
 
 def app_in(folders: Sequence[str], name: str) -> App:
@@ -109,7 +111,7 @@ def compose_app(app: App, choices: Sequence[str], primary: Tree | None = None) -
             _write(f"{folders[0]}/{app.name}.yaml", primary)
         while True:
             try:
-                config, names = _load(folders, app.name, list(choices))
+                config, names, chosen = _load(folders, app.name, list(choices))
             except Exception as error:  # the files are the user's, and Hydra lets errors of many kinds through
                 name = error.missing_cfg_file if isinstance(error, MissingConfigException) else None
                 if not name or name in missing or ".." in name:
@@ -118,11 +120,19 @@ def compose_app(app: App, choices: Sequence[str], primary: Tree | None = None) -
                 _write(f"{folders[-1]}/{name.removesuffix('.yaml')}.yaml", {})
             else:
                 paths = (f"{folder}/{name.removesuffix('.yaml')}.yaml" for name in names for folder in app.folders)
-                return Composed(config, tuple(filter(os.path.isfile, paths)), tuple(missing))
+                files = tuple(filter(os.path.isfile, paths))
+                return Composed(config, files, tuple(missing), chosen=chosen, options=_options(app))
 
 
-def _load(folders: list[str], name: str, choices: list[str]) -> tuple[Tree, list[str]]:
-    """The config, and the names of those that went into it."""
+def _options(app: App) -> dict[str, list[str]]:
+    return {
+        group: sorted({file.stem for folder in app.folders for file in Path(folder, group).glob("*.yaml")})
+        for group in app.groups
+    }
+
+
+def _load(folders: list[str], name: str, choices: list[str]) -> tuple[Tree, list[str], Tree]:
+    """The config, the names of those that went into it, and each group's option."""
     search_path = create_config_search_path(folders[0])
     for folder in folders[1:]:
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
@@ -130,9 +140,9 @@ def _load(folders: list[str], name: str, choices: list[str]) -> tuple[Tree, list
     config = loader.load_configuration(name, choices, RunMode.RUN, from_shell=False)
     defaults = loader.compute_defaults_list(name, choices, RunMode.RUN).defaults
     tree = cast(Tree, OmegaConf.to_container(config))
-    del tree["hydra"]
+    chosen = tree.pop("hydra")["runtime"]["choices"]
     own = (each for each in defaults if (each.package or "").partition(".")[0] != "hydra")
-    return tree, [each.config_path for each in own if each.config_path]
+    return tree, [each.config_path for each in own if each.config_path], chosen
 
 
 def _write(path: str, config: Tree) -> None:

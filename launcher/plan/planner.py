@@ -14,6 +14,7 @@ from launcher.config.resolvers import Unresolved
 from launcher.config.tuned import device_of
 from launcher.config.values import BROKEN, Tree, Verbatim, as_text, dotted, plain, section
 from launcher.plan import cloud, formats, identity, slurm, visibility
+from launcher.plan.app_keys import check_keys
 from launcher.plan.frames import Frame, Frames
 from launcher.plan.included import Includes
 from launcher.plan.mixture import Mixtures, Place, derived_keys
@@ -109,6 +110,9 @@ class Planner:
             report.refuse("mixture", f"the job {assembled.job_name} never refers to it, so it would do nothing. {fix}")
 
         program, scan = self._program(report, frame, assembled, raw_params)
+        if program.pass_params in ("hydra", "overrides"):
+            composed = self._includes.composed(frame, program, assembled.script_config)
+            check_keys(report, assembled, program, composed, frame.paths)
         portable = section(resolver.spliced(resolver.portable_form(resolved)), "job") if resolver.unportable else job
         params = plain(section(portable, "params")) if scan.differs or resolver.unportable else program.params
         found = self._identity(report, frame, portable, params, scan, assembled.script_config)

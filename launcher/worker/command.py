@@ -1,7 +1,9 @@
 """Turn a program and its params into a command line."""
 
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Optional
@@ -12,6 +14,9 @@ from launcher.worker.values import Values, fill, fill_text
 
 CONFIG_FILE = "config.yaml"
 RANK_EXITS = "rank-exits"
+OVERRIDE = re.compile(r"(\+{0,2}|~)(\w[\w./@-]*)=")  # the start of one, in Hydra's grammar
+_UNQUOTED = re.compile(r"""[\w/:.+@%*?|$-]*|['"[{].*""", re.ASCII)  # or the user has seen to the quotes
+_HYDRA_FLAG = re.compile(r"(--config-(path|name|dir)|-c[pnd]|--multirun|-m|--run|-r)(=|$)")
 # torchrun turns every exit code into 1, and kills the other ranks as soon as one fails. So each rank's shell
 # records the code, and passes 75 (saved, and wants to go on later) as success to let the others finish saving.
 _RANK_SHIM = 'trap : TERM; "$@"; c=$?; [ $c = 0 ] || echo $c >>"$0"; [ $c = 75 ] || exit $c'
@@ -25,11 +30,15 @@ class Command:
 
 def build_command(program: Program, values: Values, attempt_dir: str, *, spread: bool = False) -> Command:
     """With `spread`, Slurm starts each of the `ranks`. Elsewhere torchrun does, which sets the same variables."""
-    argv = [*_executable(program, values), *(fill_text(arg, values) for arg in program.args)]
     params = fill(program.params, values)
-    argv += _param_arguments(program, params, fill(program.overrides, values), attempt_dir)
+    passed = _param_arguments(program, params, fill(program.overrides, values), attempt_dir)
+    takes_overrides = program.pass_params in ("hydra", "overrides")
+    filled = _filled_override if takes_overrides else fill_text
+    argv = [*_executable(program, values), *(filled(arg, values) for arg in program.args), *passed]
     if values["resume_from"]:
-        argv += [fill_text(arg, values) for arg in program.resume_args]
+        argv += [filled(arg, values) for arg in program.resume_args]
+    if takes_overrides:
+        argv = _overrides_together(argv)
     if values["world_size"] > 1 and (
         program.distributed == "torchrun" or (program.distributed == "ranks" and not spread)
     ):
@@ -43,6 +52,29 @@ def leaves(data: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _filled_override(word: str, values: Values) -> str:
+    """Quotes a run value that Hydra would stumble over, such as the path of Lightning's epoch=1-step=90.ckpt."""
+    text, start = fill_text(word, values), OVERRIDE.match(word)
+    if text == word or not start or _UNQUOTED.fullmatch(text, start.end()):
+        return text
+    return start[0] + override_value(text[start.end() :])
+
+
+def _overrides_together(argv: list[str]) -> list[str]:
+    """Hydra takes overrides only as one unbroken row, so its flags that stand among them move to the end."""
+    first = next((index for index, word in enumerate(argv) if OVERRIDE.match(word)), len(argv))
+    kept, flags, rest = argv[:first], [], iter(argv[first:])
+    for word in rest:
+        flag = _HYDRA_FLAG.match(word)
+        # Before the script, as in `env A=1 python -m app`, a -m is not Hydra's.
+        if not flag or (word == "-m" and not OVERRIDE.match(kept[-1])):
+            kept.append(word)
+        else:
+            takes_value = word.startswith(("--config", "-c")) and "=" not in word
+            flags += [word, *itertools.islice(rest, int(takes_value))]
+    return kept + flags
 
 
 def _executable(program: Program, values: Values) -> list[str]:
