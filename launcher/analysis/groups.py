@@ -1,5 +1,6 @@
 """Mean and spread over repeats of one setting."""
 
+import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -67,7 +68,10 @@ def _group(rows: Sequence[Row], keys: Sequence[str], metrics: Sequence[str]) -> 
 def _spread(values: Sequence[Any]) -> Spread:
     numbers = [value for value in values if is_number(value)]
     mean = statistics.mean(numbers) if numbers else None
-    return Spread(mean, statistics.stdev(numbers) if len(numbers) > 1 else None, len(numbers))
+    std = None
+    with contextlib.suppress(OverflowError):
+        std = statistics.stdev(numbers) if len(numbers) > 1 else None
+    return Spread(mean, std, len(numbers))
 
 
 def _is_numeric(value: Any) -> bool:

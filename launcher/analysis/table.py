@@ -1,7 +1,7 @@
 """Runs as a table: what differs between them, and how each did."""
 
 import json
-import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,7 @@ from launcher.runs import states
 from launcher.runs.problems import Problem, Refused, did_you_mean
 from launcher.runs.spec import Objective, RunSpec
 from launcher.runs.status import RunStatus
+from launcher.worker.numerals import portable
 
 NOT_FINITE = ("nan", "inf", "infinity")
 _PARAMS = "job.params."
@@ -131,7 +132,7 @@ def rank(value: Any) -> tuple[int, float, str]:
 
 
 def is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def is_not_finite(value: Any) -> bool:
@@ -148,7 +149,7 @@ def canonical(value: Any) -> str:
 
 
 def _row(key: int, run: RunStatus, spec: RunSpec | None, params: dict[str, Any]) -> Row:
-    metrics = {name: value for name, value in run.metrics.items() if name != "completed"}
+    metrics = {name: portable(value) for name, value in run.metrics.items() if name != "completed"}
     if not (spec and spec.mixture):
         return Row(run, params, metrics, key)
     columns = (

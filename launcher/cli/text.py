@@ -84,6 +84,10 @@ def state_of(run: RunStatus) -> str:
 
 
 def value(metric: Any) -> str:
+    if isinstance(metric, int) and abs(metric) >= 1e20:
+        from decimal import Decimal  # a float cannot hold all of these
+
+        return f"{Decimal(metric):.4g}"
     if not isinstance(metric, float):
         return plain(str(metric))
     return f"{metric:.0f}" if 1e4 <= abs(metric) < 1e9 else f"{metric:.4g}"

@@ -10,6 +10,7 @@ from typing import Optional
 
 from launcher.control.backfill import is_behind
 from launcher.control.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, START, Decision
+from launcher.control.reread import asks_for_more
 from launcher.runs import states
 from launcher.runs.folder import RunFolder
 from launcher.runs.problems import Problem, Refused
@@ -30,8 +31,13 @@ def consult(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list
     stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}
     decisions, behind = list(decisions), set()
     for i, (spec, decision) in enumerate(zip(runs, decisions)):
-        if spec.storage.uri and decision.action == SKIP and not decision.problem and is_behind(spec, decision.status):
-            decisions[i] = replace(decision, backfill=True)
+        if decision.action != SKIP or decision.problem:
+            continue
+        if reread := asks_for_more(spec, decision.status):
+            decisions[i] = replace(decision, reread=True)
+        is_ours = decision.status.detail != "adopted"
+        if spec.storage.uri and ((reread and is_ours) or is_behind(spec, decision.status)):
+            decisions[i] = replace(decisions[i], backfill=True)
             behind.add(opened(spec.storage.uri, spec.storage.endpoint_url))
     if asked or behind:
         from concurrent.futures import ThreadPoolExecutor

@@ -17,3 +17,4 @@ class Decision:
     problem: Optional[tuple[str, ...]] = None  # a key and a message
     generation: int = 1  # in the store
     backfill: bool = False  # it is skipped, but its store lacks some of what is now asked for
+    reread: bool = False  # it is skipped, but metrics are now asked for that it was not launched with

@@ -10,6 +10,7 @@ from launcher.control.backfill import backfill
 from launcher.control.decision import ADOPT, LAUNCHING, Decision
 from launcher.control.dispatch import dispatch
 from launcher.control.preflight import Checked, preflight, through
+from launcher.control.reread import reread
 from launcher.control.snapshot import Tree, blob_batches
 from launcher.runs import states
 from launcher.runs.folder import RECORDS, Budget
@@ -43,11 +44,22 @@ def launch(checked: Checked, *, rerun: bool = False, halt_after: Optional[int] =
             done = through(first.tunnel, call(first.tunnel, dispatch, specs, batch.code, rerun, halt_after, budget))
             for index, decision in zip(indices, done):
                 decisions[index] = Decision(decision.action, decision.status, decision.notes or decisions[index].notes)
+    for batch in checked.batches:
+        _reread(checked, [index for index in batch.indices if decisions[index].reread], decisions)
     for index, (spec, decision) in enumerate(zip(checked.runs, decisions)):
         if decision.backfill:  # last, so that no run waits for it
             notes = call(spec.tunnel, backfill, spec, replace(decision.status, tunnel=None))
             decisions[index] = replace(decision, notes=(*decision.notes, *notes))
     return decisions
+
+
+def _reread(checked: Checked, indices: list[int], decisions: list[Decision]) -> None:
+    """Replaces these decisions, which are of one batch, with ones that hold the newly read metrics."""
+    if indices:
+        specs = [checked.runs[index] for index in indices]
+        asked = [replace(decisions[index], status=replace(decisions[index].status, tunnel=None)) for index in indices]
+        for index, decision in zip(indices, through(specs[0].tunnel, call(specs[0].tunnel, reread, specs, asked))):
+            decisions[index] = decision
 
 
 def _store(tree: Tree, results_dir: str, tunnel: Optional[Tunnel]) -> None:

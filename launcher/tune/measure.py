@@ -1,19 +1,16 @@
 """Work out a trial's throughput from what it reports."""
 
 import contextlib
-import glob
 import math
-import os
 import statistics
 import time
 from dataclasses import dataclass
 from typing import Any, Optional
 
 from launcher.runs.folder import RunFolder
-from launcher.runs.spec import Tune
-from launcher.worker.metrics import HISTORIES
+from launcher.runs.spec import Reporting, Tune
+from launcher.worker.metrics import HISTORIES, result_files
 from launcher.worker.rows import Row, file_rows, json_rows
-from launcher.worker.values import fill_text
 
 _FILES_EVERY_S = 0.1
 _SHORTEST_TIMING_S = 1.0  # rows are timed as we see them, which blurs anything shorter
@@ -100,16 +97,15 @@ class Meter:
         return [row for line in lines.splitlines() for row in json_rows(line)]
 
     def _from_files(self) -> list[Row]:
-        found, top = [], glob.escape(self._folder.path)
-        for pattern in self._files:
-            for path in sorted(glob.glob(os.path.join(top, fill_text(pattern, {"dir": top})), recursive=True)):
-                with contextlib.suppress(OSError):
-                    rows = list(file_rows(path))
-                    found += rows[self._read.get(path, 0) :]
-                    # A lone row may be a summary that is written over, so it is read again until it says enough.
-                    wanted = self._tune.metric or self._tune.step_metric
-                    is_open = len(rows) == 1 and (wanted not in rows[0] or not self._tune.metric)
-                    self._read[path] = 0 if is_open else len(rows)
+        found = []
+        for path in result_files(Reporting(metrics_from=self._files), self._folder.path):
+            with contextlib.suppress(OSError):
+                rows = list(file_rows(path))
+                found += rows[self._read.get(path, 0) :]
+                # A lone row may be a summary that is written over, so it is read again until it says enough.
+                wanted = self._tune.metric or self._tune.step_metric
+                is_open = len(rows) == 1 and (wanted not in rows[0] or not self._tune.metric)
+                self._read[path] = 0 if is_open else len(rows)
         return found
 
 

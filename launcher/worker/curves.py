@@ -13,8 +13,12 @@ from launcher.runs.spec import Reporting
 from launcher.worker import rows
 from launcher.worker.metrics import HISTORIES, result_files
 from launcher.worker.rows import Row
+from launcher.worker.steps import LINE_EPOCH, LINE_STEP, STEP_NAMES, counters_in_path
 
-STEPS = ("step", "global_step", "_step", "iteration", "iter", "epoch")
+STEPS = (*STEP_NAMES, "epoch")
+_COUNTERS = (*STEP_NAMES, LINE_STEP, "epoch", LINE_EPOCH)
+_AXES = {LINE_STEP: "step", LINE_EPOCH: "epoch"}
+_FEW_POINTS = 20
 UNSTEPPED = "line"
 MOST_POINTS = 300
 _LOSS = re.compile(r"loss|perplexity|(?<![a-z])(ppl|nll|bpb|bpc|xent|mse|rmse|mae)(?![a-z])", re.IGNORECASE)
@@ -48,15 +52,32 @@ def loss_like(names: Iterable[str], objectives: Sequence[str] = ()) -> list[str]
 def of_folder(folder: RunFolder, reporting: Reporting, names: Sequence[str], points: int) -> list[Curve]:
     last = folder.attempt(folder.look().attempt)
     retried = not last or last.number > 1 or bool(last.resumed_from)
-    return read([*map(folder.own, HISTORIES), *result_files(reporting, folder.path)], names, points, retried=retried)
+    results = result_files(reporting, folder.path)
+    places = {path: counters_in_path(os.path.relpath(path, folder.path)) for path in results}
+    return read([*map(folder.own, HISTORIES), *results], names, points, retried=retried, places=places)
 
 
-def read(paths: Sequence[str], names: Sequence[str], points: int, *, retried: bool = True) -> list[Curve]:
-    """At most `points` finite values of each name, with its first and last."""
+def read(
+    paths: Sequence[str],
+    names: Sequence[str],
+    points: int,
+    *,
+    retried: bool = True,
+    places: Optional[dict[str, dict[str, float]]] = None,
+) -> list[Curve]:
+    """At most `points` finite values of each name, with its first and last. `places` has the counters in each path."""
     found: dict[str, dict[str, dict[float, float]]] = {}
     for path in paths:
-        for name, along, pairs in _series(path, names, points, STEPS, retried):
-            found.setdefault(name, {}).setdefault(along, {}).update(_without_repeats(pairs))
+        place = (places or {}).get(path, {})
+        for name, along, pairs in _best_series(path, names, points, retried):
+            versions = found.setdefault(name, {})
+            if along == UNSTEPPED and len(pairs) == 1 and place:
+                along = "step" if "step" in place else "epoch"
+                pairs = [(place[along], pairs[0][1])]
+            elif along == UNSTEPPED:  # the lines of one file follow those of the last
+                before = max(versions.get(along, ()), default=0)
+                pairs = [(before + line, value) for line, value in pairs]
+            versions.setdefault(along, {}).update(pairs)
     curves = []
     for name, versions in found.items():
         along, values = max(versions.items(), key=lambda version: len(version[1]))
@@ -70,6 +91,17 @@ def thinned(curve: Curve, points: int) -> Curve:
         return curve
     kept = [round(index * (len(curve.steps) - 1) / (points - 1)) for index in range(points)]
     return replace(curve, steps=[curve.steps[i] for i in kept], values=[curve.values[i] for i in kept])
+
+
+def _best_series(path: str, names: Sequence[str], points: int, retried: bool) -> Iterator[tuple[str, str, list[_Pair]]]:
+    """Each name's values along the counter that its lines mention, unless that leaves few of many, as `epoch 3` may."""
+    for name, along, pairs in _series(path, names, points, _COUNTERS, retried):
+        kept = _without_repeats(pairs)
+        if along in _AXES and len(kept) < min(_FEW_POINTS, len({value for _, value in pairs}) / 2):
+            for _, other, plain in _series(path, [name], points, STEPS, retried):
+                yield name, other, _without_repeats(plain)
+        else:
+            yield name, _AXES.get(along, along), kept
 
 
 def _series(
@@ -127,7 +159,7 @@ def _without_repeats(pairs: list[_Pair]) -> list[_Pair]:
 def _points(path: str, names: Sequence[str], points: int, counters: Sequence[str]) -> Iterator[_Point]:
     size = os.path.getsize(path)
     with open(path, "rb") as file:
-        form = _format_of(path, file, [*names, *STEPS]) if size > points * _LINE_BYTES else None
+        form = _format_of(path, file, [*names, *_COUNTERS]) if size > points * _LINE_BYTES else None
         if form:
             yield from _searched(_blocks(file, min(size // points, _LARGEST_BLOCK)), form, names, counters)
             return
@@ -218,7 +250,7 @@ def _holding(block: bytes, form: _Format, name: str, from_end: bool = False) -> 
 
 
 def _epoch(row: Row) -> Optional[float]:
-    return row["epoch"] if _holds(row, "epoch") else None
+    return next((row[name] for name in ("epoch", LINE_EPOCH) if _holds(row, name)), None)
 
 
 def _holds(row: Row, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Collect what a job reports while it runs: in the metrics file, in its log and in result files."""
 
+import collections
 import contextlib
 import glob
 import json
@@ -7,35 +8,32 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from typing import Optional
+from typing import Optional, Union
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting
 from launcher.worker.log import read_tail
-from launcher.worker.matching import LinePattern, remark_once
-from launcher.worker.rows import Row, file_rows, json_flaw, json_rows, number_or_text
+from launcher.worker.log_scanner import LogScanner
+from launcher.worker.matching import LinePattern, Matcher
+from launcher.worker.rows import TABLES, Row, file_rows, json_flaw, json_rows
+from launcher.worker.steps import step_of as step_of
 from launcher.worker.values import Values, fill_text
 
 LOG_METRICS = "log-metrics.jsonl"
 HISTORIES = ("metrics.jsonl", LOG_METRICS)
-_LONGEST_LINE = 1 << 20
-_LABEL = re.compile(r"^\[[\w.-]+(?: rank \d+)?\] ", re.MULTILINE)
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Metrics:
     def __init__(self, reporting: Reporting, folder: RunFolder, values: Values, *, labelled: bool = False) -> None:
-        self._labelled = labelled  # each line starts with its node's name
         self.latest: Row = {}  # of this attempt
         self.first_step: Optional[float] = None
         self._has_stepped = False
         self.log_says_complete = False
         self._folder = folder
-        self._patterns = {name: LinePattern(regex) for name, regex in reporting.metrics.items()}
+        self._scanner = LogScanner(reporting.metrics, labelled=labelled)
         complete = reporting.complete_when and reporting.complete_when.log
         self._complete = LinePattern(complete) if complete else None
-        self.has_regexes = bool(self._patterns or self._complete)
-        self._unfinished_line = bytearray()
+        self.has_regexes = bool(reporting.metrics or self._complete)
         self._reporting = reporting
         self._next_files = 0.0
         self._path = values["metrics_file"]
@@ -45,33 +43,16 @@ class Metrics:
             self._offset = file.tell()
 
     def scan_log(self, data: bytes) -> None:
-        if not self.has_regexes:
+        if not (self.has_regexes and (text := self._scanner.whole_lines(data))):
             return
-        lines, newline, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
-        if newline:
-            text = (self._unfinished_line + lines).decode(errors="replace")
-            self._unfinished_line.clear()
-            self._scan_lines(_COLOUR.sub("", text) if "\x1b" in text else text)
-        self._unfinished_line += rest
-        if len(self._unfinished_line) > 2 * _LONGEST_LINE:  # not at each piece, since it copies
-            del self._unfinished_line[:-_LONGEST_LINE]
-            remark_once("a line of output is longer than 2 MB; the regexes are tried only on the end of such lines")
-
-    def _scan_lines(self, text: str) -> None:
-        if self._labelled:
-            text = _LABEL.sub("", text)
         if self._complete and any(self._complete.matches(text)):
             self.log_says_complete = True
-        rows: dict[int, Row] = {}  # by the line's position, so that a step and its loss stay together
-        for name, pattern in self._patterns.items():
-            for line, match in pattern.matches(text):
-                rows.setdefault(line, {})[name] = number_or_text(match[match.lastindex or 0])
-        ordered = [rows[position] for position in sorted(rows)]
-        for row in ordered:
+        found, placed = self._scanner.rows(text)
+        for row in found:
             self._take(row)
-        if ordered:
+        if placed:
             with contextlib.suppress(OSError), open(self._folder.own(LOG_METRICS), "a") as history:
-                history.write(_json_lines(ordered))
+                history.write(json_lines(placed))
 
     def poll(self, *, final: bool = False) -> bool:
         """Returns whether the metrics file grew, which is a sign of life."""
@@ -113,7 +94,7 @@ class Metrics:
                     self._take(row)
 
 
-def _json_lines(rows: list[Row]) -> str:
+def json_lines(rows: list[Row]) -> str:
     """One call of the encoder for all rows is much faster, and will do unless a text holds a brace."""
     text = json.dumps(rows)[1:-1]
     return (text.replace("}, {", "}\n{") if text.count("{") == len(rows) else "\n".join(map(json.dumps, rows))) + "\n"
@@ -138,17 +119,23 @@ def result_flaws(reporting: Reporting, run_dir: str) -> Iterator[str]:
                 yield f"job.metrics_from: {name} is not valid JSON, so its metrics may be missing or old: {flaw}"
         except OSError as error:
             yield f"job.metrics_from: {name} cannot be read: {error.strerror}"
+    doubts: list[str] = []
+    with Matcher(doubts.append):  # which collects what is remarked on the numbers
+        for path in result_files(reporting, run_dir):
+            with contextlib.suppress(OSError):
+                collections.deque(file_rows(path) if path.lower().endswith(TABLES) else (), maxlen=0)
+    yield from (f"job.metrics_from: {doubt}" for doubt in doubts)
 
 
 def result_files(reporting: Reporting, run_dir: str) -> list[str]:
     escaped = glob.escape(run_dir)
     patterns = (os.path.join(escaped, fill_text(pattern, {"dir": escaped})) for pattern in reporting.metrics_from)
-    return [path for pattern in patterns for path in sorted(glob.glob(pattern, recursive=True))]
+    return [path for pattern in patterns for path in sorted(glob.glob(pattern, recursive=True), key=_by_number)]
 
 
-def step_of(row: Row) -> Optional[float]:
-    steps = (row.get(name) for name in ("step", "global_step", "_step", "iteration", "iter"))
-    return next((step for step in steps if isinstance(step, (int, float))), None)
+def _by_number(path: str) -> list[Union[str, int]]:
+    """A sort key that puts eval-900 before eval-1000."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path))]
 
 
 def last_step(folder: RunFolder) -> Optional[float]:

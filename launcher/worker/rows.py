@@ -3,37 +3,43 @@
 import csv
 import itertools
 import json
-import math
 import os
 from collections.abc import Iterator
 from typing import Any, Optional, TextIO, Union
 
 from launcher.worker.command import leaves
+from launcher.worker.numerals import bare_value, number_or_text
+from launcher.worker.numerals import portable as _portable
+from launcher.worker.steps import step_of
 
 Row = dict[str, Any]
 TABLES, BY_LINE = (".csv", ".tsv"), (".jsonl", ".ndjson")
-_LONGEST_TEXT = 200
 _LONGEST_PREAMBLE = 100
-
-
-def number_or_text(text: str) -> Any:
-    for kind in (float,) if "." in text else (int, float):
-        try:
-            return _portable(kind(text))
-        except ValueError:
-            continue
-    return {"true": True, "false": False}.get(text.strip().lower(), text[:_LONGEST_TEXT])
 
 
 def json_rows(text: Union[str, bytes]) -> list[Row]:
     """The scalars of an object, or of each in a list. What does not parse may be half written, and counts as none."""
     try:
+        return _scalars(json.loads(text))
+    except (ValueError, RecursionError):
+        return []
+
+
+def _scalars(data: Any) -> list[Row]:
+    return [
+        {key: _portable(value) for key, value in leaves(row) if isinstance(value, (int, float, str))}
+        for row in (data if isinstance(data, list) else [data])
+        if isinstance(row, dict)
+    ]
+
+
+def _document_rows(text: str) -> list[Row]:
+    """The rows of a JSON file. A history that is a list inside it, as in trainer_state.json, comes first."""
+    try:
         data = json.loads(text)
-        return [
-            {key: _portable(value) for key, value in leaves(row) if isinstance(value, (int, float, str))}
-            for row in (data if isinstance(data, list) else [data])
-            if isinstance(row, dict)
-        ]
+        lists = [value for value in data.values() if isinstance(value, list)] if isinstance(data, dict) else []
+        history = [row for each in lists for row in _scalars(each) if step_of(row) is not None or "epoch" in row]
+        return history + _scalars(data)
     except (ValueError, RecursionError):
         return []
 
@@ -46,7 +52,7 @@ def file_rows(path: str) -> Iterator[Row]:
             yield from (row for line in file for row in json_rows(line))
         else:
             text = file.read()
-            yield from json_rows(text) or (row for line in text.splitlines() for row in json_rows(line))
+            yield from _document_rows(text) or (row for line in text.splitlines() for row in json_rows(line))
 
 
 def json_flaw(path: str) -> Optional[str]:
@@ -93,7 +99,7 @@ def header_index(top: list[str]) -> int:
     for line in top:
         cells, delimiter = split_cells(line)
         comment = line.startswith("#") and cells[0] != "#"  # a lone # names a column
-        if not comment and any(not isinstance(_cell(cell, delimiter), str) for cell in cells):
+        if not comment and any(not isinstance(_bare_cell(cell, delimiter), str) for cell in cells):
             break
         ranks.append((not comment, sum(map(bool, cells))))
     return ranks.index(max(ranks)) if ranks else 0
@@ -106,12 +112,9 @@ def split_cells(line: str) -> tuple[list[str], str]:
 
 
 def _cell(text: str, delimiter: str) -> Any:
-    value = number_or_text(text.replace(",", ".") if delimiter == ";" else text)  # semicolons go with decimal commas
+    value = _bare_cell(text, delimiter)
     return number_or_text(text) if isinstance(value, str) else value
 
 
-def _portable(value: Any) -> Any:
-    """Strict JSON has no NaN or Infinity, so those become the strings that float() reads back."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value[:_LONGEST_TEXT] if isinstance(value, str) else value
+def _bare_cell(text: str, delimiter: str) -> Any:
+    return _portable(bare_value(text.replace(",", ".") if delimiter == ";" else text))  # ; goes with decimal commas

@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-import json
+import math
 import os
 import re
 import time
@@ -14,8 +14,9 @@ from launcher.runs.spec import Reporting
 from launcher.storage import naming
 from launcher.storage.stores.common import stamp
 from launcher.worker import rows
-from launcher.worker.metrics import HISTORIES, result_files, step_of
+from launcher.worker.metrics import HISTORIES, result_files
 from launcher.worker.rows import Row
+from launcher.worker.steps import LINE_EPOCH, LINE_STEP, counters_in_path, step_of
 
 _NOTICED_WITHIN_S = 1.5
 _HEAD_BYTES = 16 << 10
@@ -29,6 +30,8 @@ class Scores:
         self._stamps: dict[str, tuple[int, int]] = {}
         self._read: dict[str, tuple[bytes, int]] = {}  # how each file began, and where its unread lines start
         self._counters: dict[str, Row] = {}  # the last step and epoch of each file
+        self._reported: set[str] = set()  # the axes that the job reports, rather than only mentions in a line
+        self._line_steps_restart = False  # with each epoch, so that they are not those of the checkpoints
 
     def refresh(self) -> None:
         now = time.time()
@@ -45,7 +48,7 @@ class Scores:
         axis, other = ("epoch", "step") if naming.counts_epochs(name) else ("step", "epoch")
         if step is not None and self._places[axis]:
             return self._last(axis, step)
-        if step is not None and step in self._values[other]:
+        if step is not None and other in self._reported and step in self._values[other]:
             return self._values[other][step]
         return self._last("time", modified_ns / 1e9 + _NOTICED_WITHIN_S)
 
@@ -54,21 +57,38 @@ class Scores:
         return self._values[axis][self._places[axis][at - 1]] if at else None
 
     def _take(self, path: str, found: Iterable[Row], now: float) -> None:
-        counters = self._counters.setdefault(path, _counters_in(os.path.relpath(path, self._folder.path)))
+        in_path = counters_in_path(os.path.relpath(path, self._folder.path))
+        self._reported.update(in_path)
+        counters = self._counters.setdefault(path, in_path)
         for row in found:
-            latest = {"step": step_of(row), "epoch": row.get("epoch")}
-            counters.update({axis: at for axis, at in latest.items() if isinstance(at, (int, float))})
+            self._advance(counters, row)
             if isinstance(row.get(self._metric), (int, float)):
                 for axis, place in {**counters, "time": now}.items():
                     if place not in self._values[axis]:
                         bisect.insort(self._places[axis], place)
                     self._values[axis][place] = row[self._metric]
 
+    def _advance(self, counters: Row, row: Row) -> None:
+        """Moves a file's step and epoch on to those of this row."""
+        given = {"step": step_of(row), "epoch": row.get("epoch")}
+        given = {axis: at for axis, at in given.items() if isinstance(at, (int, float))}
+        self._reported.update(given)
+        before = dict(counters)
+        counters.update({axis: row[key] for axis, key in (("step", LINE_STEP), ("epoch", LINE_EPOCH)) if key in row})
+        counters.update(given)
+        if LINE_STEP not in row:
+            return
+        if row[LINE_STEP] <= before.get("step", -1) and counters.get("epoch", 0) > before.get("epoch", math.inf):
+            self._line_steps_restart = True
+            if "step" not in self._reported:
+                self._values["step"], self._places["step"] = {}, []
+        if self._line_steps_restart:
+            del counters["step"]
+
     def _new_rows(self, path: str) -> Iterator[Row]:
         is_table = path.lower().endswith(rows.TABLES)
         if not (is_table or path.lower().endswith(rows.BY_LINE)):
             yield from rows.file_rows(path)
-            yield from _listed_rows(path)
             return
         with open(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
@@ -86,16 +106,3 @@ class Scores:
             top = [line for line in head.decode("utf-8-sig", "replace").splitlines() if line.strip()]
             lines = data.decode(errors="replace").splitlines()
             yield from rows.csv_rows(iter([top[rows.header_index(top)], *filter(str.strip, lines)]))
-
-
-def _counters_in(path: str) -> Row:
-    """A result file may give its step only in its path, as checkpoint-200/eval.json does."""
-    named = (part for part in path.split("/") if naming.spells_step(part))
-    return {"epoch" if naming.counts_epochs(part) else "step": naming.step_in(part) or 0 for part in named}
-
-
-def _listed_rows(path: str) -> Iterator[Row]:
-    """A history that is a list inside a JSON object, as in trainer_state.json."""
-    with contextlib.suppress(ValueError, AttributeError, RecursionError), open(path, "rb") as file:
-        for value in json.load(file).values():
-            yield from rows.json_rows(json.dumps(value)) if isinstance(value, list) else ()
