@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from launcher.runs.problems import Problem, Refused, did_you_mean
 
-INCOMPLETE, REFUSED, INTERRUPTED = 1, 2, 130
+INCOMPLETE, REFUSED = 1, 2
 
 COMMANDS = {
     "queue": "run the records of a jobs.json on the pool",
+    "rehearse": "start, stop and resume a job in a scratch folder, to prove its job file",
     "tune": "find the best batch size and loader workers, and price the training",
     "status": "list runs and their states",
     "results": "compare runs by their params and metrics",
@@ -33,7 +34,7 @@ _FLAGS_WITH_VALUES = ("--results-dir", "--config-dir", "-cd", "--cfg", "-c", "--
                       "--group-by", "--format", "--name", "--endpoint-url", "--to", "--metric", "--mixtures",
                       "--losses", "--predict", "--save", "--suggest", "--html", "--min", "--max", "--mode",
                       "--where", "--ignore", "--index", "--attempt", "--keep", "--converter",
-                      "--shard-size")  # fmt: skip
+                      "--shard-size", "--timeout")  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from launcher.cli import text
-from launcher.cli.arguments import INCOMPLETE, INTERRUPTED, Parser, command_parser
+from launcher.cli.arguments import INCOMPLETE, Parser, command_parser
+from launcher.cli.main import INTERRUPTED
 from launcher.cli.outcome import print_json
 from launcher.runs.problems import Problem, Refused
 from launcher.storage import checkpoints, inventory, transfer

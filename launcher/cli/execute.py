@@ -55,7 +55,8 @@ def execute(
         live = [run for run in runs if run.state in states.LIVE and not run.elsewhere]
         queued = all(spec.slurm for spec in checked.runs)
         if not live:
-            print("Nothing was started." if ours else "Nothing to start.", file=out)
+            unconfirmed = "No run is known to be queued. Look with `launcher status`; repeating the command is safe."
+            print(unconfirmed if ours else "Nothing to start.", file=out)
         elif (flags.detach or (queued and not flags.wait)) and not (wait or interrupts):
             print("Follow with `launcher status`, `launcher wait` or `launcher logs -f RUN`.", file=out)
         else:

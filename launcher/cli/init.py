@@ -34,6 +34,7 @@ pass_params: flags          # or config, hydra, set, overrides, none
 # checkpoints: {dir: checkpoints}
 # resume_args: [--resume, "${run:resume_from}"]
 # retries: {timeout: 2}
+# Before a long run, `launcher rehearse job=example` proves that the job can be stopped and resumed.
 """,
     "conf/cluster/workstation.yaml": """\
 # launcher cluster=workstation job=example -m job.params.lr=1e-3,3e-4
@@ -64,4 +65,5 @@ def main(argv: list[str]) -> int:
         except FileExistsError:
             print(f"kept  {name}, which exists")
     print("Try: launcher cluster=workstation job=example -m job.params.lr=1e-3,3e-4")
+    print("Once the job file names your own program, prove it with: launcher rehearse job=example")
     return 0

@@ -1,49 +1,44 @@
-"""Pick the command, and turn what it raises into an exit code."""
+"""The entry point. It imports next to nothing until Ctrl-C is taken care of."""
 
-import atexit
-import gc
+from __future__ import annotations
+
 import os
+import signal
 import sys
-from collections.abc import Sequence
 
-from launcher.cli import text
-from launcher.cli.arguments import (
-    COMMANDS,
-    COMPLETION_FLAGS,
-    INCOMPLETE,
-    INTERRUPTED,
-    REFUSED,
-    command_module,
-    split_command,
-)
-from launcher.runs.problems import Problem, Refused, did_you_mean
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours. Imports and plans make few cycles, and the exit need not look for any.
-        gc.set_threshold(200_000)
-        atexit.register(gc.freeze)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    command, arguments = split_command(list(sys.argv[1:] if argv is None else argv))
+    interrupts: list[int] = []
+    if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _heed_interrupts(interrupts)
     try:
-        if command == "launch" and arguments and arguments[0].isalpha():
-            hint = did_you_mean(arguments[0], COMMANDS) or " `launcher --help` lists them."
-            raise Refused(Problem(arguments[0], f"is neither a command nor an override (key=value).{hint}"))
-        if command == "launch" and any(word in COMPLETION_FLAGS for word in arguments):
-            command = "completion"
-        code: int = command_module(command).main(arguments)
-        sys.stdout.flush()
-        return code
-    except Refused as refusal:
-        print(text.refusal(refusal, launching=command in ("launch", "queue", "retry", "tune")), file=sys.stderr)
-        return REFUSED
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:  # as in `launcher status | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0 if command in ("status", "logs", "show", "results", "fetch", "mixture") else INCOMPLETE
-    except OSError as error:
-        print(f"launcher: {error}. Once that is mended, the same command can be repeated.", file=sys.stderr)
-        return INCOMPLETE
+        from launcher.cli.run_command import run_command
+
+        return run_command(argv)
+    except BaseException as error:
+        if interrupts or isinstance(error, KeyboardInterrupt):  # libraries turn it into errors of their own
+            return INTERRUPTED
+        raise
+    finally:
+        if argv is None:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # all that is left is to exit
+
+
+def _heed_interrupts(interrupts: list[int]) -> None:
+    def interrupt(number: int, _: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    def unraisable(event: sys.UnraisableHookArgs) -> None:
+        if isinstance(event.exc_value, KeyboardInterrupt):  # it hit a finaliser, where Python would only print it
+            os._exit(INTERRUPTED)
+        sys.__unraisablehook__(event)
+
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = unraisable

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
@@ -23,11 +24,8 @@ class Place:
 
 
 def remember(place: Place) -> None:
-    tunnel, relative = place.tunnel, os.path.relpath(place.results_dir)
-    if not tunnel and not relative.startswith(".."):
-        place = Place(relative)
-    key = f"{tunnel.user}@{tunnel.host}:{tunnel.port}:{place.results_dir}" if tunnel else place.results_dir
-    path = f"{_PLACES}/{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.json"
+    place, path = _as_stored(place)
+    tunnel = place.tunnel
     with contextlib.suppress(OSError):  # from a read-only project, --results-dir finds the runs
         before = records.read(path, Place)
         place = replace(place, launched={**(before.launched if before else {}), **place.launched} if tunnel else {})
@@ -36,6 +34,21 @@ def remember(place: Place) -> None:
             with open(f"{RECORDS}/.gitignore", "w") as ignore:
                 ignore.write("*\n")
             records.write(path, place, keep_unknown=True)
+
+
+def forget(place: Place) -> None:
+    os.unlink(_as_stored(place)[1])
+    if not os.listdir(_PLACES) and sorted(os.listdir(RECORDS)) == [".gitignore", "places"]:
+        shutil.rmtree(RECORDS)
+
+
+def _as_stored(place: Place) -> tuple[Place, str]:
+    """The record and its path."""
+    tunnel, relative = place.tunnel, os.path.relpath(place.results_dir)
+    if not tunnel and not relative.startswith(".."):
+        place = Place(relative)
+    key = f"{tunnel.user}@{tunnel.host}:{tunnel.port}:{place.results_dir}" if tunnel else place.results_dir
+    return place, f"{_PLACES}/{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.json"
 
 
 def known() -> list[Place]:

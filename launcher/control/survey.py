@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Callable, Optional, TypeVar
 
-from launcher.control import capacity, checks
+from launcher.control import capacity, checks, sharing
 from launcher.control.consult import source_problems
 from launcher.control.decide import decide
 from launcher.control.decision import LAUNCHING, Decision
@@ -71,6 +71,9 @@ def survey(asked: Questions) -> Findings:
     for index, decision in enumerate(found.decisions):
         if decision.problem:
             found.problems.append(Problem(decision.problem[0], decision.problem[1], index))
+        elif decision.action in LAUNCHING and decision.status.launch and not sharing.is_open(decision.status.dir):
+            cause = f"{decision.status.id} is a run of {sharing.owner_of(decision.status.dir)}, and closed to you."
+            found.problems.append(Problem("name", f"{cause} Have them continue it, or choose another name.", index))
     found.problems.extend(source_problems(runs, found.decisions))
     if runs[0].slurm and asked.sound:
         _ask_sbatch(asked, found)
@@ -102,7 +105,7 @@ def _ask_sbatch(asked: Questions, found: Findings) -> None:
 def _results_problems(runs: list[RunSpec]) -> Iterator[Problem]:
     for (results_dir, name), indices in groups(runs, lambda spec: (spec.results_dir, spec.name)).items():
         experiment = f"{results_dir}/{name}"
-        message = checks.check_results_dir(results_dir, len(indices))
+        message = checks.check_results_dir(results_dir, len(indices)) or sharing.closed_to_us(results_dir)
         if not message and not runs[indices[0]].run_name:
             message = checks.check_results_dir(experiment, len(indices))
         if message:

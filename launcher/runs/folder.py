@@ -20,6 +20,7 @@ from launcher.runs.spec import RunSpec
 from launcher.runs.states import RUNNING
 
 RECORDS = ".launcher"
+SET_ASIDE = ".previous"  # beside the runs of an experiment
 HASH_DIGITS = 12
 # Where the disk has no room for a mark, the launch's record is given one of these modification times instead.
 _MARK_TIMES = {"cancel": 1_000_002, "kill": 1_000_004}
@@ -96,6 +97,7 @@ class Attempt:
     halvings: int = 0  # of the batch size
     resumed_from: Optional[str] = None
     metrics: dict[str, Any] = field(default_factory=dict)  # the last value of each, over all attempts
+    first_step: Optional[float] = None  # that this attempt reported
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,9 @@ def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown
     if attempt.cause in spec.limits.retries:
         earlier = [other.cause for other in folder.attempts(attempt.number - 1) if other.launch == attempt.launch]
         retry = states.may_retry(attempt.cause, earlier, spec.limits.retries)
+        if not retry and attempt.cause and (attempt.state == states.INTERRUPTED or spec.limits.retries[attempt.cause]):
+            advice = _out_of_retries(attempt.cause, spec.limits.retries[attempt.cause])
+            attempt = replace(attempt, detail="; ".join(filter(None, [attempt.detail, advice])))
     attempt = replace(attempt, ended=attempt.ended or time.time(), retry=retry)
     try:
         records.write(folder.of_attempt(attempt.number), attempt, keep_unknown=keep_unknown, squeeze=True)
@@ -87,6 +90,11 @@ def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown
         if attempt.state == states.COMPLETED:  # an empty file fits even on a full disk
             records.touch(folder.own("completed"))
     return attempt
+
+
+def _out_of_retries(cause: str, allowed: int) -> str:
+    more = f"the same command with job.retries.{cause}={max(2 * allowed, 3)}"
+    return f"no retries are left ({allowed} allowed); `launcher retry` continues it, as does {more}"
 
 
 def complain(error: BaseException) -> None:

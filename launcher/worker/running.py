@@ -158,7 +158,7 @@ class Running:
             ending = self._supervise(values, locks)
         self._hold.check()
         self.metrics.poll(final=True)
-        self._warn(self._fall(self.metrics.first_step))
+        self._note_first_step()
         for flaw in result_flaws(self.spec.reporting, folder.path):
             self.log.remark(flaw)
         # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
@@ -181,6 +181,11 @@ class Running:
         detail = folder.why(self.launch.number, "cancel") if state == states.CANCELLED else explain(seen, cause)
         detail = "; ".join([detail, *self._warnings]) if detail else self.record.detail
         return replace(self.record, state=state, cause=cause, detail=detail)
+
+    def _note_first_step(self) -> None:
+        if self.metrics.first_step != self.record.first_step:
+            self.record = replace(self.record, first_step=self.metrics.first_step)
+            self._warn(self._fall(self.metrics.first_step))
 
     def _warn(self, warning: Optional[str]) -> None:
         """Say it once, in the log and in `status`."""
@@ -271,7 +276,7 @@ class Running:
     def _poll(self) -> bool:
         self._hold.check()
         alive = self.metrics.poll()
-        self._warn(self._fall(self.metrics.first_step))
+        self._note_first_step()
         since = time.monotonic() - self._saved_at
         metrics = {**self.record.metrics, **self.metrics.latest}
         if since > process.HEARTBEAT_S or (since > _SAVE_METRICS_S and metrics != self.record.metrics):

@@ -88,7 +88,8 @@ def test_a_job_that_sbatch_accepted_before_timing_out_is_not_sent_twice(project,
         fi
     """
     command = (*TRUE, *SLURM, HELD, "-m", "job.params.n=1,2")
-    project.run(*command, env=wrapped(project, sbatch=late, squeue=squeue), code=1 if squeue else 0)
+    said = project.run(*command, env=wrapped(project, sbatch=late, squeue=squeue), code=1 if squeue else 0).stdout
+    assert "Nothing was started" not in said
     runs = project.json(*command)
     assert sorted(run["slurm_job_id"] for run in runs) == sorted(jobs_of(project))
 

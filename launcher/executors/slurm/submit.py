@@ -113,7 +113,9 @@ def _send(array: Array, results_dir: str, indices: list[int], after: set[str], i
                 continue
             found = _arrived(array, part) if _NO_ANSWER.search(str(error)) else None
             if not found:
-                return str(error)
+                return (
+                    f"{error}; Slurm may have queued it all the same" if _NO_ANSWER.search(str(error)) else str(error)
+                )
             job = found
         ids.update({index: f"{job}_{index}" if "array" in array.flags else job for index in part})
         indices = indices[len(part) :]

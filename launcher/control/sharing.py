@@ -1,0 +1,62 @@
+"""Results folders that a group shares: what all users write to stays open to them, whatever the umask."""
+
+import contextlib
+import os
+import pwd
+import stat
+from collections.abc import Iterable
+from typing import Optional
+
+from launcher.runs.folder import RECORDS, SET_ASIDE
+
+_COMMON = ("", "blobs", "dispatchers", "inputs", "ledgers", "rehearsals", "slurm", "snapshots", "workers")
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+
+
+def open_to_group(results_dir: str, experiments: list[str]) -> None:
+    """Give the folders above the runs the results folder's group and mode. A run's own folder stays its owner's."""
+    if not os.path.isdir(results_dir):
+        return
+    top = os.stat(results_dir)
+    umask = os.umask(0o022)
+    os.umask(umask)
+    if not top.st_mode & _OTHERS_WRITE & umask:
+        return
+    blobs = [f"{results_dir}/{RECORDS}/blobs/{number:02x}" for number in range(256)]
+    for path in [*_common_folders(results_dir, experiments), *blobs]:
+        with contextlib.suppress(PermissionError):  # it is another user's, or we are outside the group
+            os.makedirs(path, exist_ok=True)
+            found = os.stat(path)
+            if found.st_uid == os.getuid() and (top.st_mode & ~found.st_mode or found.st_gid != top.st_gid):
+                os.chmod(path, stat.S_IMODE(found.st_mode | top.st_mode))
+                os.chown(path, -1, top.st_gid)
+
+
+def closed_to_us(results_dir: str) -> Optional[str]:
+    """Why this user cannot launch into a results folder that is itself writable."""
+    closed = next((path for path in _common_folders(results_dir, []) if not is_open(path)), None)
+    if not closed:
+        return None
+    fix = "Their next launch there opens it, if the results folder is writable for its group"
+    return f"{closed} is not writable, and belongs to {owner_of(closed)}. {fix}. Or choose another results_dir."
+
+
+def is_open(path: str) -> bool:
+    return os.access(path, os.W_OK | os.X_OK) or not os.path.exists(path)
+
+
+def owner_of(path: str) -> str:
+    uid = os.stat(path).st_uid
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return f"user {uid}"
+
+
+def _common_folders(results_dir: str, experiments: Iterable[str]) -> list[str]:
+    """An experiment may be nested, as the folders above a run_name are."""
+    nested = {
+        "/".join(parts[: n + 1]) for parts in (name.split("/") for name in experiments) for n in range(len(parts))
+    }
+    above_runs = [f"{name}/{SET_ASIDE}" for name in experiments]
+    names = [*(f"{RECORDS}/{name}" for name in _COMMON), *sorted(nested), *above_runs]
+    return [os.path.normpath(f"{results_dir}/{name}") for name in names]

@@ -1,0 +1,175 @@
+"""The course of a rehearsal. It is two ordinary launches of one run, in a results folder and a store of their own."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from launcher.control import launching, places, rehearsed, stored
+from launcher.control.folders import Ref
+from launcher.control.rehearsed import Sight
+from launcher.control.session import Machines
+from launcher.plan.sweep import Plan
+from launcher.runs import states
+from launcher.runs.folder import RECORDS
+from launcher.runs.problems import Refused
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import RunStatus
+from launcher.transport.calls import call
+from launcher.worker.metrics import step_of
+
+_LOOK_S, _FAR_LOOK_S = 0.2, 1.0
+_CLEAR_UP_S = 10.0
+
+Progress = Callable[[str, RunStatus], None]  # takes what is being waited for
+
+
+@dataclass(frozen=True)
+class Act:
+    """How one launch went."""
+
+    run: RunStatus
+    sight: Sight
+    ran_out: bool = False  # of the rehearsal's time
+
+    @property
+    def first_step(self) -> float | None:
+        return self.sight.attempt.first_step if self.sight.attempt else None
+
+    @property
+    def last_step(self) -> float | None:
+        return step_of(self.sight.attempt.metrics) if self.sight.attempt and self.first_step is not None else None
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    spec: RunSpec
+    before_stop: Act
+    stopped: Act
+    resumed: Act | None
+    elsewhere: list[str]  # the files written outside the run's folder
+
+
+def rehearse(plan: Plan, machines: Machines, timeout_s: float, progress: Progress) -> Rehearsal:
+    """Rehearses the plan's first run. Raises Refused if it could not be launched."""
+    spec = _in_scratch(plan.runs[0], timeout_s)
+    needs = {need: [0] for need, indices in plan.needs.items() if 0 in indices}
+    director = _Director(replace(plan, runs=[spec], needs=needs), machines, timeout_s, progress)
+    try:
+        return director.direct()
+    finally:
+        director.clear_up()
+
+
+def _in_scratch(spec: RunSpec, timeout_s: float) -> RunSpec:
+    """The short time limit shortens a queue wait, and ends the job even if this process is killed."""
+    token, limits, storage = os.urandom(4).hex(), spec.limits, spec.storage
+    limit_s = min(limits.max_runtime_s or math.inf, timeout_s + 2 * limits.grace_s)
+    slurm = spec.slurm and replace(spec.slurm, flags={**spec.slurm.flags, "time": math.ceil(limit_s / 60)})
+    return replace(
+        spec,
+        results_dir=f"{spec.results_dir}/{RECORDS}/rehearsals/{token}",
+        storage=replace(storage, uri=storage.uri and f"{storage.uri}/rehearsal-{token}", resume="auto"),
+        limits=replace(limits, max_runtime_s=limit_s, retries=dict.fromkeys(limits.retries, 0)),
+        slurm=slurm,
+        budget=None,
+    )
+
+
+class _Director:
+    def __init__(self, plan: Plan, machines: Machines, timeout_s: float, progress: Progress) -> None:
+        self._plan, self._spec, self._machines, self._progress = plan, plan.runs[0], machines, progress
+        self._end = time.monotonic() + timeout_s - min(_CLEAR_UP_S, timeout_s / 5)
+        self._run: RunStatus | None = None
+        self._has_launched = False
+
+    def direct(self) -> Rehearsal:
+        self._launch()
+        started = self._await("the job to start", lambda act: act.sight.attempt is not None, self._end)
+        # Some jobs save only when they are told to stop, so the wait for a checkpoint gets half of what is left.
+        before = self._await("a checkpoint", _has_saved, (time.monotonic() + self._end) / 2)
+        stored.cancel([before.run])
+        stopped = self._await("the job to save and exit", lambda act: False, self._end)
+        attempt = started.sight.attempt
+        since = attempt.started if attempt else math.inf
+        elsewhere = (
+            call(self._spec.tunnel, rehearsed.written_elsewhere, self._ref(), self._spec, since) if attempt else []
+        )
+        if stopped.ran_out or not stopped.sight.save or stopped.run.state == states.COMPLETED:
+            return Rehearsal(self._spec, before, stopped, None, elsewhere)
+        if self._spec.storage.uri:
+            call(self._spec.tunnel, rehearsed.remove_run, self._ref())
+        self._launch()
+        resumed = self._await("the resumed job to go on", lambda act: self._has_shown(act, stopped), self._end)
+        return Rehearsal(self._spec, before, stopped, resumed, elsewhere)
+
+    def clear_up(self) -> None:
+        if self._run:
+            stored.cancel([self._run], at_once=True)
+            self._await("the job to end", lambda act: False, time.monotonic() + _CLEAR_UP_S)
+        if self._has_launched:
+            call(self._spec.tunnel, rehearsed.clear, self._spec)
+            with contextlib.suppress(OSError):
+                places.forget(places.Place(self._spec.results_dir, self._spec.tunnel))
+
+    def _launch(self) -> None:
+        checked = self._machines.check(self._plan)
+        if checked.problems:
+            raise Refused(*checked.problems)
+        self._has_launched = True
+        self._run = launching.launch(checked)[0].status
+
+    def _ref(self) -> Ref:
+        assert self._run
+        return Ref(self._run.results_dir, self._run.id, self._run.launch, self._run.attempt_count)
+
+    def _await(self, what: str, condition: Callable[[Act], bool], until: float) -> Act:
+        """Until the condition holds, the run has ended, or the time is up."""
+        while True:
+            assert self._run
+            (self._run,) = stored.refresh([self._run])
+            act = Act(self._run, call(self._spec.tunnel, rehearsed.look, self._ref(), self._spec))
+            if act.run.state not in (*states.LIVE, states.UNKNOWN) or condition(act):
+                return act
+            if time.monotonic() > until:
+                return replace(act, ran_out=True)
+            self._progress(what, act.run)
+            time.sleep(_FAR_LOOK_S if self._spec.tunnel else _LOOK_S)
+
+    def _has_shown(self, act: Act, stopped: Act) -> bool:
+        """Whether the resumed job has shown where it went on from. A metric not yet seen gets until the next save."""
+        if went_on(stopped, act) is False:
+            return True
+        reported = {**stopped.run.metrics, **act.run.metrics}
+        is_past = (act.last_step or 0) > (stopped.last_step or 0) and set(wanted_metrics(self._spec)) <= set(reported)
+        return is_past or _has_new_save(stopped, act)
+
+
+def wanted_metrics(spec: RunSpec) -> list[str]:
+    objective = spec.reporting.objective
+    return list(dict.fromkeys([*spec.reporting.metrics, *([objective.metric] if objective else [])]))
+
+
+def went_on(stopped: Act, resumed: Act) -> bool | None:
+    """Whether the job continued instead of starting again, by its steps or else its checkpoints. None if unknown."""
+    first, again, old, new = stopped.first_step, resumed.first_step, stopped.sight.save, resumed.sight.save
+    if first is not None and again is not None and (again > first or (stopped.last_step or 0) > first):
+        return again > first
+    if old and new and old.number is not None and new.number is not None and _has_new_save(stopped, resumed):
+        return new.number > old.number and not resumed.sight.rewrote_older
+    return None
+
+
+def _has_saved(act: Act) -> bool:
+    """A checkpoint from the very first step could not tell resuming from starting again."""
+    save, first = act.sight.save, act.first_step
+    if not save or first is None:
+        return bool(save)
+    return (save.number if save.number is not None and save.counts_steps else act.last_step or 0) > first
+
+
+def _has_new_save(stopped: Act, resumed: Act) -> bool:
+    old, new = stopped.sight.save, resumed.sight.save
+    return bool(resumed.sight.rewrote_older or (old and new and new.written > old.written))
