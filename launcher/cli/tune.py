@@ -15,7 +15,10 @@ from launcher.cli import text
 from launcher.cli.arguments import INCOMPLETE, add_overrides, command_parser
 from launcher.cli.execute import Interrupted, execute
 from launcher.cli.outcome import finish, output
+from launcher.config import units
 from launcher.config.compose import Composition, compose
+from launcher.control.decision import SKIP
+from launcher.control.preflight import Checked
 from launcher.control.session import Machines
 from launcher.plan.planner import Planner
 from launcher.plan.points import expand
@@ -31,7 +34,7 @@ from launcher.tune.driver import read_result
 from launcher.tune.page import as_html
 from launcher.tune.report import Report, as_json, as_markdown, as_text, build_report
 from launcher.tune.search import Result
-from launcher.tune.specs import detached, search_spec
+from launcher.tune.specs import continuation, detached, search_spec
 
 _EXAMPLE = """is not set. Name the params to vary, and the metric that holds samples a second, in the job's file:
 tune:
@@ -49,12 +52,10 @@ def main(argv: list[str]) -> int:
         raise Refused(*problems, total_runs=plan.total)
     searches, jobs = {}, {}
     for job in plan.runs:
-        search = search_spec(job, bundle.path_in(job.results_dir))
+        search = search_spec(job, bundle.path_in(job.results_dir), flags.time_limit or None)
         place = search.results_dir, search.name, search.hash
         searches[place], jobs[place] = search, job
-    checked = machines.check(
-        replace(plan, runs=list(searches.values()), needs={}), rerun=flags.rerun, with_commands=flags.dry_run
-    )
+    checked = _check_searches(machines, plan, list(searches.values()), flags)
     if not (checked.problems or flags.dry_run):
         for tunnel, results_dir in {(job.tunnel, job.results_dir) for job in plan.runs}:
             call(tunnel, bundle.install, results_dir)
@@ -84,6 +85,30 @@ def _plan(composition: Composition, machines: Machines) -> Plan:
             needs[need].append(index)
     notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
     return Plan([detached(plan.runs[0]) for plan in plans], needs, problems, notes, len(plans), None, [])
+
+
+def _check_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flags: argparse.Namespace) -> Checked:
+    """Checks the searches, each as far along as it has come. One that a lower time limit ended goes on."""
+    ended: dict[int, RunSpec] = {}  # by index: the search before, where it has used all the time that is given now
+    settled: set[int] = set()
+    while True:
+        checked = machines.check(
+            replace(plan, runs=list(searches), needs={}), rerun=flags.rerun, with_commands=flags.dry_run
+        )
+        before = list(searches)
+        for index, decision in () if checked.problems else checked.decisions.items():
+            run, earlier = decision.status, ended.pop(index, None)
+            if earlier and decision.action != SKIP:
+                searches[index] = earlier
+                settled.add(index)
+            elif decision.action == SKIP and index not in settled:
+                result = call(run.tunnel, read_result, run.dir)
+                if result and result.cut_short_at_s:
+                    if 0 < flags.time_limit <= result.cut_short_at_s:
+                        ended[index] = searches[index]
+                    searches[index] = continuation(searches[index], run)
+        if searches == before:
+            return checked
 
 
 def _conclude(ended: list[tuple[RunSpec, RunStatus]], flags: argparse.Namespace) -> int:
@@ -133,11 +158,20 @@ def _why_not(run: RunStatus, result: Result) -> str:
     return f"{heading}\n{trial.log_tail}"
 
 
+def _duration(given: str) -> float:
+    try:
+        return units.seconds(given)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = command_parser("tune")
     add_overrides(parser)
     about = "where to write the report (default: tuning/JOB)"
     parser.add_argument("--to", type=os.path.expanduser, metavar="DIR", help=about)
+    about = "recommend the best so far once the trials have taken this long; 0 for no limit (default: %(default)s)"
+    parser.add_argument("--time-limit", type=_duration, default="5m", metavar="T", help=about)
     parser.add_argument("--dry-run", action="store_true", help="check and show each search; write and start nothing")
     parser.add_argument("--detach", action="store_true", help="return once the search is submitted")
     parser.add_argument("--rerun", action="store_true", help="measure afresh; old trials are set aside, not deleted")

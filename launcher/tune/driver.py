@@ -13,9 +13,10 @@ from launcher.hardware.gpus import CUDA, HIP, ORDER, ROCR, find_gpus
 from launcher.hardware.limits import usable_cpus
 from launcher.runs import records
 from launcher.runs.folder import RunFolder
+from launcher.tune.progress import Progress
 from launcher.tune.running import Bench, Stopped, earlier_trial, run_trial
 from launcher.tune.search import Result, search
-from launcher.tune.specs import count_at, job_in, ranks_per_node
+from launcher.tune.specs import EARLIER, TIME_LIMIT, count_at, job_in, ranks_per_node
 from launcher.tune.trial import Setting, Trial
 from launcher.worker.environment import THREAD_COUNTS
 from launcher.worker.job import Placement
@@ -49,9 +50,7 @@ def main() -> int:
 def _try(bench: Bench, setting: Setting) -> Trial:
     earlier = earlier_trial(bench, setting)
     trial = earlier or run_trial(bench, setting)
-    workers = "" if setting.num_workers is None else f", workers {setting.num_workers}"
-    found = f"{trial.samples_per_s:,.1f} samples/s" if trial.samples_per_s else trial.outcome
-    print(f"batch {setting.batch_size}{workers}: {found}{' (as before)' if earlier else ''}", flush=True)
+    bench.progress.finished(trial, earlier=bool(earlier))
     return trial
 
 
@@ -76,7 +75,14 @@ def _bench() -> Bench:
         placement = replace(placement, variables=leased)
     uuids = tuple(gpu.uuid for gpu in find_gpus(env)[1] if gpu.uuid) if attempt.devices else ()
     cpus = min(filter(None, [cpus, usable_cpus()]))
-    return Bench(job, folder, launch, placement, uuids, cpus, lambda: bool(caught) or os.path.exists(stop_file))
+    orders = launch.spec().program.overrides
+    progress = Progress(orders.get(TIME_LIMIT), env["LAUNCHER_METRICS_FILE"])
+    earlier = tuple(f"{job.results_dir}/{run_id}" for run_id in orders.get(EARLIER, ()))
+
+    def must_stop() -> bool:
+        return bool(caught) or os.path.exists(stop_file)
+
+    return Bench(job, folder, launch, placement, uuids, cpus, must_stop, progress, earlier)
 
 
 def _take_threads() -> Optional[int]:

@@ -34,6 +34,10 @@ class Meter:
         self._first_step: Optional[float] = None
         self._readings: list[Reading] = []
 
+    @property
+    def step(self) -> Optional[float]:
+        return self._step
+
     def poll(self, *, final: bool = False) -> None:
         rows = [row for name in HISTORIES for row in self._appended(self._folder.own(name))]
         now = time.monotonic()

@@ -6,6 +6,7 @@ from typing import Any, Optional
 
 from launcher.pages import markdown
 from launcher.tune.bottleneck import Bottleneck, diagnose
+from launcher.tune.progress import clock
 from launcher.tune.search import Result
 from launcher.tune.trial import BUG, GPU_OOM, HANG, HOST_OOM, SMALL_SHM, Setting, Trial
 
@@ -121,6 +122,7 @@ def summary_rows(report: Report) -> Rows:
         cost = f"{_dollars(report.cost)} at {_dollars(price)} per {unit}-hour"
     return [
         ("Recommended", described(result.best)),
+        *_time_limit_rows(result),
         ("Throughput", f"{number(result.samples_per_s)} samples/s"),
         ("Largest safe batch", f"{_safe(result)} ({result.stopped})"),
         ("Bottleneck", f"{report.bottleneck.kind}. {report.bottleneck.evidence}"),
@@ -128,6 +130,13 @@ def summary_rows(report: Report) -> Rows:
         ("Cost", cost),
         ("Samples per dollar", no_price if price is None else _per_dollar(report)),
     ]
+
+
+def _time_limit_rows(result: Result) -> Rows:
+    if result.cut_short_at_s is None:
+        return []
+    more = f"The same command with --time-limit {clock(max(60, 3 * result.cut_short_at_s))} goes on from here."
+    return [("Time limit", f"reached after {clock(result.cut_short_at_s)}, so this is the best so far. {more}")]
 
 
 def trial_rows(report: Report) -> Rows:

@@ -15,6 +15,7 @@ from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.tune.ending import failure
 from launcher.tune.measure import Meter
+from launcher.tune.progress import Progress
 from launcher.tune.specs import count_at, label_of, ranks_per_node, trial_spec
 from launcher.tune.trial import BUG, OK, Setting, Trial
 from launcher.worker.attempt import run_attempt, settle_lost
@@ -42,10 +43,13 @@ class Bench:
     uuids: tuple[str, ...]
     cpus: int
     must_stop: Callable[[], bool]
+    progress: Progress
+    earlier_dirs: tuple[str, ...]  # of the searches that this one goes on from
 
 
 def earlier_trial(bench: Bench, setting: Setting) -> Optional[Trial]:
-    return records.read(_folder(bench, setting).own(_RECORD), Trial)
+    folders = (RunFolder(f"{path}/trials/{label_of(setting)}") for path in (*bench.earlier_dirs, bench.folder.path))
+    return next(filter(None, (records.read(folder.own(_RECORD), Trial) for folder in folders)), None)
 
 
 def run_trial(bench: Bench, setting: Setting) -> Trial:
@@ -53,6 +57,8 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     assert tune
     if bench.must_stop():
         raise Stopped
+    bench.progress.check_time()
+    bench.progress.starting(setting)
     shutil.rmtree(folder.path, ignore_errors=True)  # a trial that was cut short starts over
     run_id = f"{bench.launch.id}/trials/{spec.label}"
     launch = Launch(1, run_id, time.time(), json.loads(codec.dumps(spec)), bench.launch.code)
@@ -65,7 +71,7 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     if worker == 0:
         _work(folder, launch, spec, bench.placement)
     with sampling(worker, folder.path, bench.uuids) as samples:
-        ended = _follow(bench, folder, worker, meter)
+        ended = _follow(bench, folder, worker, meter, setting)
     shutil.rmtree(checkpoint_dir(spec, folder), ignore_errors=True)
     attempt = folder.attempt(1)
     if attempt and attempt.state == states.RUNNING:
@@ -81,6 +87,8 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     if speed and (is_complete or (meter.has_enough() and cause not in ("gpu_oom", "host_oom"))):
         trial = replace(trial, samples_per_s=speed, noise=noise, data_wait_share=meter.data_wait_share())
     else:
+        if attempt and attempt.state == states.CANCELLED:
+            bench.progress.check_time()
         tail = read_tail(log, _TAIL_BYTES)
         lines = tail.splitlines()[-_TAIL_LINES:]
         if is_complete or meter.is_hopeless():
@@ -107,11 +115,12 @@ def _work(folder: RunFolder, launch: Launch, spec: RunSpec, placement: Placement
         os._exit(0)
 
 
-def _follow(bench: Bench, folder: RunFolder, worker: int, meter: Meter) -> float:
+def _follow(bench: Bench, folder: RunFolder, worker: int, meter: Meter, setting: Setting) -> float:
     """Returns, once the worker has gone, when the measuring ended."""
     while not os.waitpid(worker, os.WNOHANG)[0]:
         meter.poll()
-        if meter.has_enough() or meter.is_hopeless() or bench.must_stop():
+        bench.progress.running(setting, meter.step)
+        if meter.has_enough() or meter.is_hopeless() or bench.must_stop() or bench.progress.is_out_of_time():
             ended = time.monotonic()
             folder.mark(1, "kill", "the tuner has stopped it")
             os.waitpid(worker, 0)

@@ -18,6 +18,7 @@ AMPLE_WORKERS = 8  # batch sizes are compared with these, so that a slow loader 
 SETTINGS = 15  # fine adjustment ends after this many settings; the bound and the speed are pursued regardless
 MOST_MEASUREMENTS = 5  # of one setting
 MOST_REPEATS = 14  # of all settings together
+NOISE_ERRORS = 2  # speeds fewer standard errors apart cannot be told apart
 IMPLAUSIBLE_BATCH = 2**31
 
 TROUBLE = {
@@ -38,19 +39,31 @@ class Result:
     safe_is_lower_bound: bool
     stopped: str  # why the batch stopped growing
     failure: Optional[Trial]  # why there is no recommendation
+    cut_short_at_s: Optional[float] = None  # the time limit, if that ended the search
+
+
+class OutOfTime(Exception):
+    """Raised in place of a trial, to end the search with the best so far."""
+
+    def __init__(self, limit_s: float) -> None:
+        self.limit_s = limit_s
 
 
 def search(run: Callable[[Setting], Trial], start: Setting, max_workers: int) -> Result:
     seen = _Trials(run)
     workers = start.num_workers
+    stopped, cut_short_at_s = "the time limit came first", None
     try:
-        first = _first_fit(seen, Setting(start.batch_size, None if workers is None else min(workers, max_workers)))
-        stopped = _grow(seen, first, max_workers)
-        _narrow_bound(seen)
-        _add_workers(seen, max_workers)
-        _find_peak(seen)
-        _shrink(seen)
-        best = _confirm(seen)
+        try:
+            first = _first_fit(seen, Setting(start.batch_size, None if workers is None else min(workers, max_workers)))
+            stopped = _grow(seen, first, max_workers)
+            _narrow_bound(seen)
+            _add_workers(seen, max_workers)
+            _find_peak(seen)
+            _shrink(seen)
+            best = _confirm(seen)
+        except OutOfTime as out:
+            best, cut_short_at_s = seen.good()[0], out.limit_s
     except _Failed as failed:
         return Result(tuple(seen.all), None, None, None, False, _trouble(failed.trial), failed.trial)
     bound = seen.bound()
@@ -58,7 +71,7 @@ def search(run: Callable[[Setting], Trial], start: Setting, max_workers: int) ->
     exact = bound is not None and _adjacent(safe, bound.setting.batch_size)
     if bound is not None:
         stopped = _trouble(bound if exact else seen.next_failure() or bound)
-    return Result(tuple(seen.all), best, seen.speed(best), safe, not exact, stopped, None)
+    return Result(tuple(seen.all), best, seen.speed(best), safe, not exact, stopped, None, cut_short_at_s)
 
 
 class _Failed(Exception):
@@ -75,11 +88,10 @@ class _Trials:
         self.of: dict[Setting, list[Trial]] = {}
 
     def measure(self, setting: Setting) -> None:
-        earlier = self.of.setdefault(setting, [])
-        trial = self._run(replace(setting, repeat=len(earlier)))
+        trial = self._run(replace(setting, repeat=len(self.of.get(setting, ()))))
         if trial.outcome == OK and not 0 < (trial.samples_per_s or 0) < math.inf:
             trial = replace(trial, outcome=BUG, samples_per_s=None, log_tail="The trial reported no throughput.")
-        earlier.append(trial)
+        self.of.setdefault(setting, []).append(trial)
         self.all.append(trial)
         if trial.outcome == BUG:
             raise _Failed(trial)
@@ -105,6 +117,12 @@ class _Trials:
             setting: max(shown, fmean(trial.noise or 0.0 for trial in trials)) / math.sqrt(len(trials))
             for setting, trials in self.of.items()
         }
+
+    def within_noise(self, one: Setting, other: Setting) -> bool:
+        """Whether noise explains the difference in their speeds, so that a trial between them would show nothing."""
+        slower, faster = sorted((self.speed(one), self.speed(other)))
+        errors = self.errors()
+        return bool(slower) and 1 - slower / faster < NOISE_ERRORS * math.hypot(errors[one], errors[other])
 
     def bound(self) -> Optional[Trial]:
         """The smallest batch that ran out of memory. The host's memory counts only with no workers to blame."""
@@ -231,6 +249,8 @@ def _find_peak(seen: _Trials) -> None:
         top = seen.fastest()
         if seen.good()[-1].batch_size == seen.largest().batch_size:
             return
+        if all(seen.within_noise(top, each) for each in seen.usable() if each.batch_size > top.batch_size):
+            return
         sizes = {setting.batch_size for setting in seen.of}
         below = max((size for size in sizes if size < top.batch_size), default=top.batch_size // GROWTH or 1)
         above = min(size for size in sizes if size > top.batch_size)
@@ -254,10 +274,13 @@ def _shrink(seen: _Trials) -> None:
 
 def _smaller_batch(seen: _Trials, choice: Setting) -> Optional[Setting]:
     size, workers = choice.batch_size, choice.num_workers or 0
-    slow = [s.batch_size for s in seen.of if s.batch_size < size and (s.num_workers or 0) >= workers]
+    slow = [s for s in seen.of if s.batch_size < size and (s.num_workers or 0) >= workers]
     if not slow:
         return Setting(max(1, size // GROWTH), choice.num_workers)
-    return None if _adjacent(max(slow), size) else Setting(_between(max(slow), size), choice.num_workers)
+    nearest = max(slow, key=lambda setting: setting.batch_size)
+    if _adjacent(nearest.batch_size, size) or seen.within_noise(nearest, choice):
+        return None
+    return Setting(_between(nearest.batch_size, size), choice.num_workers)
 
 
 def _fewer_workers(seen: _Trials, choice: Setting) -> Optional[Setting]:
@@ -265,8 +288,12 @@ def _fewer_workers(seen: _Trials, choice: Setting) -> Optional[Setting]:
     if not workers:
         return None
     good = seen.good()
-    tried = [s.num_workers or 0 for s in seen.of if s.batch_size >= choice.batch_size and s not in good]
-    slow = max((count for count in tried if count < workers), default=-1)
+    tried = [s for s in seen.of if s.batch_size >= choice.batch_size and s not in good]
+    fewer = [setting for setting in tried if (setting.num_workers or 0) < workers]
+    nearest = max(fewer, key=lambda setting: setting.num_workers or 0, default=None)
+    if nearest and seen.within_noise(nearest, choice):
+        return None
+    slow = (nearest.num_workers or 0) if nearest else -1
     return Setting(choice.batch_size, (slow + workers) // 2) if slow + 1 < workers else None
 
 

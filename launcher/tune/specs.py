@@ -5,13 +5,15 @@ import hashlib
 import json
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Any, Optional
 
 from launcher.executors.slurm.batch import TUNER
 from launcher.runs import codec
 from launcher.runs.spec import Environment, Files, Limits, Program, Reporting, RunSpec, Storage
+from launcher.runs.status import RunStatus
 from launcher.tune.trial import Setting
 
+TIME_LIMIT, EARLIER = "time_limit_s", "earlier_searches"  # for the driver, beside the job
 _STALL_S = 300.0  # for a job with no stall_timeout
 _TRIAL_GRACE_S = 2.0  # a trial has nothing to save
 _FAULTS = ("crash", "gpu_oom", "host_oom", "stalled")
@@ -31,7 +33,7 @@ def detached(spec: RunSpec) -> RunSpec:
     )
 
 
-def search_spec(job: RunSpec, bundle: str) -> RunSpec:
+def search_spec(job: RunSpec, bundle: str, time_limit_s: Optional[float] = None) -> RunSpec:
     """Has the job's resources and executor. Its program is the driver, and the job travels in it as data."""
     assert job.tune
     tune = {key: value for key, value in vars(job.tune).items() if key != "total_samples"}
@@ -42,7 +44,7 @@ def search_spec(job: RunSpec, bundle: str) -> RunSpec:
     program = Program(
         "command", (python, bundle, TUNER), own.workdir, python, pass_params="none",
         config_files=own.config_files + (own.target if own.kind == "script" else ()),  # a snapshot must hold these
-        overrides={"job": json.loads(codec.dumps(job))},
+        overrides={"job": json.loads(codec.dumps(job)), TIME_LIMIT: time_limit_s},
     )  # fmt: skip
     retries = {cause: 0 if cause in _FAULTS else times for cause, times in job.limits.retries.items()}
     return replace(
@@ -62,6 +64,14 @@ def search_spec(job: RunSpec, bundle: str) -> RunSpec:
         requirements=None,
         tune=None,
     )
+
+
+def continuation(search: RunSpec, ended: RunStatus) -> RunSpec:
+    """The search that goes on with the trials of one that its time limit ended. That one stays completed."""
+    identity = {**search.identity, "after": [ended.id, ended.started]}  # so --rerun leaves old continuations behind
+    overrides = {**search.program.overrides, EARLIER: [*search.program.overrides.get(EARLIER, ()), ended.id]}
+    program = replace(search.program, overrides=overrides)
+    return replace(search, hash=_digest(identity), earlier_hash=None, identity=identity, program=program)
 
 
 def job_in(search: RunSpec) -> RunSpec:

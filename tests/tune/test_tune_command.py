@@ -86,6 +86,26 @@ def test_a_result_file_is_read_and_rerun_measures_afresh(project):
     assert (project.dir / "out/report.html").exists()
 
 
+def test_the_time_limit_gives_the_best_so_far_and_more_time_goes_on(project):
+    command = ["tune", trainer(project, "result", limit=4, metrics_from=["result.json"]), *ON_CPU]
+    said = project.run(*command, "--time-limit", "1ms").stdout
+    assert "trial 1, batch 2, starting" in said and "best so far" in said
+    assert tuned.load(str(project.dir), "train", "cpu").batch_size == 2
+    [first] = seen(project.dir)
+    assert project.json(*command, "--time-limit", "1ms")["cut_short_at_s"] == 0.001
+    assert seen(project.dir) == [first]
+    report = project.json(*command)
+    assert (report["best"]["batch_size"], report["cut_short_at_s"]) == (4, None)
+    assert len(seen(project.dir)) == len(report["trials"])
+    assert project.json(*command, "--time-limit", "1ms") == report
+
+
+def test_the_time_limit_stops_a_trial(project):
+    report = project.json("tune", trainer(project, "hang"), *ON_CPU, "--time-limit", "2s")
+    assert [trial["outcome"] for trial in report["trials"]] == ["ok"]
+    assert not any(is_alive(each["pid"]) for each in seen(project.dir))
+
+
 def test_a_bug_shows_its_log_and_saves_nothing(project):
     command = ["tune", trainer(project, "bug"), *ON_CPU]
     assert "KeyError: 'labels'" in project.run(*command, code=1).stderr

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from launcher.tune.search import search
+from launcher.tune.search import OutOfTime, search
 from launcher.tune.trial import BUG, GPU_OOM, HANG, HOST_OOM, OK, SMALL_SHM, Setting, Trial
 
 
@@ -66,6 +66,28 @@ def test_a_search_replays_and_runs_nothing_twice():
 
 def test_of_equally_fast_settings_the_smallest_wins():
     assert search(Trainer(limit=20, knee=0, needs=0.5), Setting(16, 4), 4).best == Setting(1, 0)
+
+
+def test_nothing_is_tried_between_speeds_that_noise_explains():
+    def sizes(noise):
+        result = search(lambda s: Trial(s, OK, 100 if s.batch_size >= 32 else 95, noise), Setting(32, None), 0)
+        return {trial.setting.batch_size for trial in result.trials if trial.setting.batch_size < 32}
+
+    assert sizes(0.05) == {8} < sizes(0.001)
+
+
+def test_a_search_that_runs_out_of_time_at_any_trial_gives_the_best_so_far():
+    whole = search(Trainer(noise=0.02), Setting(32, 2), 8).trials
+    for count in range(1, len(whole)):
+        known = {trial.setting: trial for trial in whole[:count]}
+
+        def run(setting, known=known):
+            if setting not in known:
+                raise OutOfTime(60)
+            return known[setting]
+
+        result = search(run, Setting(32, 2), 8)
+        assert (result.trials, result.cut_short_at_s, known[result.best].outcome) == (whole[:count], 60, OK)
 
 
 def test_a_job_without_workers_gets_none():
