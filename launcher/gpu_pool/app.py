@@ -1,16 +1,21 @@
 """Describe the running app, so that a fresh interpreter can take up one of its jobs."""
 
 import os
+import re
 import sys
 import traceback
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
+from hydra._internal.utils import get_args_parser
 from hydra.core.singleton import Singleton
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.gpu_pool.messages import App, dumps, name_of
 from launcher.runs.problems import Problem, Refused
+
+_OF_THE_SWEEP = re.compile(r"[+~]*hydra\.(mode|sweeper)[.=]")
 
 
 def describe_app(task: Any) -> App:
@@ -18,13 +23,30 @@ def describe_app(task: Any) -> App:
     main, name = sys.modules["__main__"], name_of(task)
     path = [os.path.abspath(entry) for entry in sys.path]
     callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    argv = _without_overrides() if "hydra.main" in callers else sys.argv[:1]
     file = getattr(main, "__file__", "")
     if name and "hydra.main" in callers and os.path.isfile(file):
         own = {"__main__", "runpy", name[0].partition(".")[0]}
         if all(caller.partition(".")[0] in own for caller in callers[callers.index("hydra.main") + 1 :]):
             module = main.__spec__.name if main.__spec__ and main.__spec__.name != "__main__" else None
-            return App(sys.argv, path, name, None if module else file, module)
-    return App(sys.argv, path, name)
+            return App(argv, path, name, None if module else file, module)
+    return App(argv, path, name)
+
+
+def _without_overrides() -> list[str]:
+    """The program, and the flags that say where its config is."""
+    given = get_args_parser().parse_known_args(sys.argv[1:])[0]
+    flags = {"--config-path": given.config_path, "--config-name": given.config_name, "--config-dir": given.config_dir}
+    return [sys.argv[0], *(f"{flag}={value}" for flag, value in flags.items() if value is not None)]
+
+
+def _for_one_job(app: App, config: DictConfig) -> App:
+    """Lightning starts its other ranks from `sys.argv`, which must run this job and not the sweep."""
+    overrides, number = config.hydra.overrides, config.hydra.job.num
+    written = cast(dict[str, list[str]], OmegaConf.to_container(overrides))
+    settings = [text for text in written["hydra"] if not _OF_THE_SWEEP.match(text)]
+    single = ["hydra.mode=RUN", f"hydra.job.num={number}", f"hydra.job.id={number}"]
+    return replace(app, argv=[*app.argv, *written["task"], *settings, *single])
 
 
 def job_config(context: HydraContext, config: DictConfig, overrides: list[str], number: int) -> DictConfig:
@@ -36,7 +58,7 @@ def job_config(context: HydraContext, config: DictConfig, overrides: list[str], 
 
 def request(app: App, task: Any, context: HydraContext, config: DictConfig) -> bytes:
     """Two pickles: the second can be read only once the first has been acted on."""
-    state = Singleton.get_state()
+    app, state = _for_one_job(app, config), Singleton.get_state()
     if app.runs_again:  # and so makes its own
         task, state = None, {**state, "omegaconf_resolvers": {}}
     try:

@@ -5,10 +5,13 @@ import os
 import pickle
 import runpy
 import sys
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from omegaconf import DictConfig, read_write
 
 from launcher.gpu_pool.messages import App, JobError, name_of, pack_result
 
@@ -50,6 +53,7 @@ def _run_task(task: Any, app: App, request: BinaryIO, reply: BinaryIO) -> None:
     task, pid = task or sent_task, os.getpid()
 
     def guarded(cfg: Any) -> Any:
+        _share_output_folder()
         try:
             return task(cfg)
         except SystemExit as leaving:
@@ -65,3 +69,13 @@ def _run_task(task: Any, app: App, request: BinaryIO, reply: BinaryIO) -> None:
         result = JobReturn(list(config.hydra.overrides.task), status=JobStatus.FAILED, _return_value=error)
     reply.write(pack_result(result, app))
     reply.flush()
+
+
+def _share_output_folder() -> None:
+    """Send further ranks to this job's folder. Lightning gives them `hydra.run.dir`, which a sweep leaves unused."""
+    hydra = cast(DictConfig, HydraConfig.get())
+    with read_write(hydra):
+        hydra.sweep.dir, hydra.sweep.subdir = hydra.sweep.dir, hydra.sweep.subdir  # they may refer to run.dir
+        hydra.run.dir = hydra.runtime.output_dir
+    folder = QuotedString(hydra.run.dir, Quote.single).with_quotes()
+    sys.argv += [f"hydra.run.dir={folder}", "hydra.output_subdir=null"]

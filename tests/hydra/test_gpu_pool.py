@@ -158,3 +158,31 @@ assert "hydra_plugins.launcher_plugin.gpu_pool" in sys.modules
 print(*(name for name in sys.modules if name.partition(".")[0] in ("launcher", "cloudpickle", "submitit")))
 """
     assert subprocess.check_output([sys.executable, "-c", program], env=os.environ).split() == []
+
+
+RANKS = """
+import os, subprocess, sys
+import hydra
+from hydra.core.hydra_config import HydraConfig
+
+@hydra.main(version_base=None)
+def main(cfg):
+    own = HydraConfig.get()
+    with open(f"{own.runtime.output_dir}/ranks", "a") as file:
+        print(own.job.num, cfg.seed, cfg.note, file=file)
+    if "LOCAL_RANK" not in os.environ:  # as Lightning starts a rank
+        added = [f'hydra.run.dir="{own.run.dir}"', "hydra.job.name=rank_1", "hydra.output_subdir=null"]
+        subprocess.run([sys.executable, *sys.argv, *added], env={**os.environ, "LOCAL_RANK": "1"}, check=True)
+
+main()
+"""
+
+
+@needs_hydra_main
+def test_a_rank_started_from_argv_joins_its_own_job(project):
+    project.write("app.py", RANKS)
+    project.write("c/x.yaml", "{seed: 0, note: a, hydra: {mode: MULTIRUN, sweeper: {params: {seed: '5,6'}}}}")
+    flags = ["--multi", "-cp", "c", "-cn", "x", "hydra/launcher=gpu_pool", "hydra.sweep.dir=out", "note='b,c d'"]
+    subprocess.run([sys.executable, "app.py", *flags], cwd=project.dir, env=project.env, check=True)
+    seen = [path.read_text() for path in sorted(project.dir.rglob("ranks"))]
+    assert seen == ["0 5 b,c d\n" * 2, "1 6 b,c d\n" * 2]
