@@ -54,7 +54,8 @@ def dispatch(
             with pool.open_queue(results_dir, halt_after) as queue:
                 for member, index in enumerate(chosen):
                     # Announced before it is claimed, so that no claimed run is missing from the dispatcher's queue.
-                    queue.add(decisions[index].status.dir, _next_launch(decisions[index]))
+                    only_cpus = pool.needs_only_cpus(runs[index])
+                    queue.add(decisions[index].status.dir, _next_launch(decisions[index]), only_cpus=only_cpus)
                     claim(member, queue.owner)
     return decisions
 

@@ -15,6 +15,7 @@ from collections import deque
 from typing import Optional
 
 from launcher.executors.placement import Placer
+from launcher.executors.pool import needs_only_cpus
 from launcher.executors.workers import Run, Workers
 from launcher.hardware.limits import oom_kills
 from launcher.runs import process, records, states
@@ -28,11 +29,41 @@ _POLL_S, _SLOWEST_POLL_S = 0.25, 2.0  # for what others free; our own workers wa
 _MOST_STILLBIRTHS = 3
 
 
+class _Lane:
+    """Runs that start in their order, because they wait for the same thing."""
+
+    def __init__(self) -> None:
+        self.queue: deque[tuple[str, int]] = deque()
+        self.placer = Placer()
+        self.head: Optional[Run] = None
+        self.head_since = time.monotonic()
+        self._waiting_for: Optional[str] = None
+        os.register_at_fork(after_in_child=self.placer.leases.disown_ticket)
+
+    def put_first(self, run: Run) -> None:
+        if self.head:
+            self.queue.appendleft((self.head.folder.path, self.head.launch.number))
+            self.leave_head()
+        self.queue.appendleft((run.folder.path, run.launch.number))
+
+    def leave_head(self) -> None:
+        self.say_waiting(None)
+        self.placer.leases.stop_waiting()
+        self.head = None
+
+    def say_waiting(self, why: Optional[str]) -> None:
+        assert self.head
+        if why != self._waiting_for:
+            self._waiting_for = why
+            with contextlib.suppress(OSError):
+                self.head.folder.mark(self.head.launch.number, "waiting", why or "")
+
+
 class _Inbox:
     """The launcher names each run before it claims it, so a run is ours to look at once the next has been named."""
 
-    def __init__(self, queue: deque[tuple[str, int]]) -> None:
-        self._queue, self._held = queue, b""
+    def __init__(self, lanes: dict[bool, _Lane]) -> None:
+        self._lanes, self._held = lanes, b""
         self.fds = [sys.stdin.fileno()]
 
     def read(self) -> None:
@@ -40,7 +71,8 @@ class _Inbox:
         lines = (self._held + data).split(b"\n")
         kept = 2 if data else 1
         self._held = b"\n".join(lines[-kept:])
-        self._queue.extend(tuple(json.loads(line)) for line in lines[:-kept])
+        for path, number, lane in map(json.loads, lines[:-kept]):
+            self._lanes[lane].queue.append((path, number))
         if not data:
             self.fds = []
 
@@ -48,30 +80,32 @@ class _Inbox:
 class _Dispatcher:
     def __init__(self, heartbeat: str, halt_after: Optional[int]) -> None:
         self._heartbeat, self._halt_after = heartbeat, halt_after
-        self._queue: deque[tuple[str, int]] = deque()
-        self._inbox = _Inbox(self._queue)
+        self._lanes = {False: _Lane(), True: _Lane()}  # by `needs_only_cpus`
+        self._inbox = _Inbox(self._lanes)
         self._me = process.identify(os.getpid())
         self._signals = Signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        self._placer = Placer()
-        self._head: Optional[Run] = None
-        self._head_since = self._beat_at = time.monotonic()
-        self._waiting_for: Optional[str] = None
+        self._beat_at = time.monotonic()
         self._workers = Workers(self._signals)
         self._endings: list[tuple[str, Optional[str], Optional[int]]] = []
         self._stillbirths: dict[str, int] = {}
 
     def run(self) -> None:
-        while self._workers or self._head or self._inbox.fds:
+        while self._workers or self._blocked() or self._inbox.fds:
             readable = self._wait()
             self._reap(readable)
             if self._signals.caught & {signal.SIGTERM, signal.SIGINT}:
                 self._workers.terminate()
                 break
-            self._start_what_fits()
+            for lane in self._lanes.values():
+                self._start_what_fits(lane)
             # Not sooner: a device is free a moment before its worker is, and a spare one then saves a fork.
-            if not (self._head or self._inbox.fds) or not (readable or self._signals.woke):
+            if not (self._blocked() or self._inbox.fds) or not (readable or self._signals.woke):
                 self._workers.dismiss_idle()
-        self._placer.leases.stop_waiting()
+        for lane in self._lanes.values():
+            lane.placer.leases.stop_waiting()
+
+    def _blocked(self) -> list[_Lane]:
+        return [lane for lane in self._lanes.values() if lane.head]
 
     def _wait(self) -> list[int]:
         """Until there may be something to start. Returns the workers' channels that can be read."""
@@ -80,37 +114,44 @@ class _Dispatcher:
             self._beat_at = now
             with contextlib.suppress(OSError):
                 os.utime(self._heartbeat)
-        poll_s = min(_SLOWEST_POLL_S, max(_POLL_S, (now - self._head_since) / 10))
-        until = now + (poll_s if self._head else process.HEARTBEAT_S)
+        polls = (min(_SLOWEST_POLL_S, max(_POLL_S, (now - lane.head_since) / 10)) for lane in self._blocked())
+        until = now + min(polls, default=process.HEARTBEAT_S)
         while True:
             readable = self._signals.wait(until - time.monotonic(), [*self._inbox.fds, *self._workers.channels()])
             if not (self._inbox.fds and self._inbox.fds[0] in readable):
                 return readable
             self._inbox.read()
-            if len(readable) > 1 or not self._head or self._signals.woke or time.monotonic() > until:
+            has_new_head = any(lane.queue and not lane.head for lane in self._lanes.values())
+            if (
+                len(readable) > 1
+                or has_new_head
+                or not self._blocked()
+                or self._signals.woke
+                or time.monotonic() > until
+            ):
                 return readable
 
-    def _start_what_fits(self) -> None:
-        while self._head or self._queue:
-            if not self._head:
-                self._head, self._head_since = self._load(*self._queue.popleft()), time.monotonic()
-            run = self._head
+    def _start_what_fits(self, lane: _Lane) -> None:
+        while lane.head or lane.queue:
+            if not lane.head:
+                lane.head, lane.head_since = self._load(*lane.queue.popleft()), time.monotonic()
+            run = lane.head
             if run is None:
                 continue
             if _is_withdrawn(run):
-                self._leave_head()
+                lane.leave_head()
                 continue
             if self._workers.are_busy() and run.spec.cluster.executor == "local":
                 return
-            placed = self._placer.place(run.spec)
+            placed = lane.placer.place(run.spec)
             if placed is None:
-                self._say_waiting(run, self._placer.waiting_for())
+                lane.say_waiting(lane.placer.waiting_for())
                 return
             placement, lease = placed
             if self._halt_after and self._workers.have_news():  # the device may come from a run that ends the sweep
                 lease.close()
                 return
-            self._leave_head()
+            lane.leave_head()
             self._workers.start(run, placement, lease)
 
     def _load(self, path: str, number: int) -> Optional[Run]:
@@ -124,18 +165,6 @@ class _Dispatcher:
             with contextlib.suppress(OSError):
                 settle_lost(folder, run.spec, last)
         return run
-
-    def _leave_head(self) -> None:
-        assert self._head
-        self._say_waiting(self._head, None)
-        self._placer.leases.stop_waiting()
-        self._head = None
-
-    def _say_waiting(self, run: Run, why: Optional[str]) -> None:
-        if why != self._waiting_for:
-            self._waiting_for = why
-            with contextlib.suppress(OSError):
-                run.folder.mark(run.launch.number, "waiting", why or "")
 
     def _reap(self, readable: list[int]) -> None:
         ended = self._workers.collect(readable)
@@ -159,10 +188,7 @@ class _Dispatcher:
         elif attempt.state == states.RUNNING:
             attempt = settle_lost(run.folder, run.spec, attempt)
         if attempt is None or attempt.retry:
-            if self._head:
-                self._queue.appendleft((self._head.folder.path, self._head.launch.number))
-                self._leave_head()
-            self._queue.appendleft((run.folder.path, run.launch.number))
+            self._lanes[needs_only_cpus(run.spec)].put_first(run)
         elif attempt.state != states.CANCELLED:
             self._endings.append((attempt.state, attempt.cause, attempt.exit_code))
             self._halt_if_hopeless()
@@ -185,10 +211,11 @@ class _Dispatcher:
             self._halt_after = None
             while self._inbox.fds:
                 self._inbox.read()
-            for run in filter(None, itertools.chain([self._head], itertools.starmap(self._load, self._queue))):
-                if not _is_replaced(run):
-                    run.folder.mark(run.launch.number, "cancel", reason)
-            self._queue.clear()
+            for lane in self._lanes.values():
+                for run in filter(None, itertools.chain([lane.head], itertools.starmap(self._load, lane.queue))):
+                    if not _is_replaced(run):
+                        run.folder.mark(run.launch.number, "cancel", reason)
+                lane.queue.clear()
 
 
 def _is_withdrawn(run: Run) -> bool:

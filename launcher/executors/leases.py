@@ -78,6 +78,8 @@ class Leases:
                         lease = self._take(key, seat, shares, busy, foreign)
                         if lease:
                             taken[key] = lease
+                if len(taken) == count:
+                    break
             seats = tuple(fd for lease in taken.values() for fd in lease.seats)
             whole = Lease(tuple(taken), seats, tuple(fd for lease in taken.values() for fd in lease.gates))
             if len(taken) == count:
@@ -95,6 +97,12 @@ class Leases:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self._dir}/waiting/{name}")
             os.close(fd)
+
+    def disown_ticket(self) -> None:
+        """For a fork, which would keep the ticket valid after its writer has died."""
+        if self._ticket:
+            os.close(self._ticket[1])
+            self._ticket = None
 
     def _take(
         self, key: str, seat: int, shares: int, busy: Callable[[str], bool], foreign: set[str]

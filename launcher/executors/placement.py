@@ -13,6 +13,7 @@ from launcher.runs.spec import Cluster, Resources
 from launcher.worker.job import Placement
 
 _RECHECK_BUSY_S = 2.0
+_MOST_AT_ONCE = 4096  # slots, or runs on one GPU: each is a lock to try
 
 
 class Demand(Protocol):
@@ -43,7 +44,7 @@ class Placer:
         return "waiting: " + ", ".join(why for _, why in self._busy.values()) if self._busy else None
 
     def _on_cpus(self, spec: Demand) -> Optional[tuple[Placement, Lease]]:
-        need, slots = spec.resources, spec.cluster.slots
+        need, slots = spec.resources, min(spec.cluster.slots or 0, _MOST_AT_ONCE)
         lease: Optional[Lease] = Lease()
         threads = need.cpus
         if spec.cluster.executor == "pool":
@@ -66,9 +67,8 @@ class Placer:
             gpu = match_device(device, self._gpus) or Gpu(device)
             cards[gpu.uuid or f"{self._scope}gpu-{device}"] = device, gpu
         shared = cluster.executor == "pool"
-        lease = self.leases.acquire(
-            list(cards), count, cluster.jobs_per_gpu, lambda key: shared and self._is_busy(key, *cards[key])
-        )
+        shares = min(cluster.jobs_per_gpu, _MOST_AT_ONCE)
+        lease = self.leases.acquire(list(cards), count, shares, lambda key: shared and self._is_busy(key, *cards[key]))
         if lease is None:
             return None
         devices = tuple(device for key, (device, _) in cards.items() if key in lease.keys)

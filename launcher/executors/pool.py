@@ -14,6 +14,7 @@ from typing import IO, Optional
 
 from launcher.runs import process
 from launcher.runs.folder import RECORDS, Owner
+from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence
 from launcher.transport import bundle
 
@@ -32,9 +33,14 @@ class Queue:
     owner: Owner
     _pipe: IO[str]
 
-    def add(self, run_dir: str, launch: int) -> None:
-        self._pipe.write(json.dumps([run_dir, launch]) + "\n")
+    def add(self, run_dir: str, launch: int, *, only_cpus: bool = False) -> None:
+        self._pipe.write(json.dumps([run_dir, launch, only_cpus]) + "\n")
         self._pipe.flush()
+
+
+def needs_only_cpus(spec: RunSpec) -> bool:
+    """Such runs wait apart from those that need a GPU. Local runs all keep their order."""
+    return spec.cluster.executor == "pool" and not spec.resources.gpus
 
 
 @contextlib.contextmanager

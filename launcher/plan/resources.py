@@ -10,6 +10,7 @@ from launcher.hardware.facts import Gpu, Machine
 from launcher.plan.report import Report
 from launcher.runs.spec import Cluster, Resources
 
+_LARGEST_COUNT = 1_000_000
 _MACHINE_KEYS = ("devices", "jobs_per_gpu", "slots", "rented")
 _SLURM_KEYS = (
     "account",
@@ -48,8 +49,8 @@ def build_cluster(report: Report, cluster: schema.Cluster, machine: Machine) -> 
     return Cluster(
         executor=cluster.executor,
         devices=tuple(dict.fromkeys(devices)),
-        jobs_per_gpu=at_least(report, "cluster.jobs_per_gpu", cluster.jobs_per_gpu, 1) or 1,
-        slots=at_least(report, "cluster.slots", cluster.slots, 1),
+        jobs_per_gpu=_count(report, "cluster.jobs_per_gpu", cluster.jobs_per_gpu, 1) or 1,
+        slots=_count(report, "cluster.slots", cluster.slots, 1),
     )
 
 
@@ -83,7 +84,7 @@ def _usable(cluster: Cluster, machine: Machine) -> list[Gpu]:
 def build_resources(report: Report, hardware: schema.Hardware, cluster: Cluster, distributed: str) -> Resources:
     nodes = 1
     if cluster.executor == "slurm":
-        nodes = at_least(report, "hardware.nodes", hardware.nodes, 1) or 1
+        nodes = _count(report, "hardware.nodes", hardware.nodes, 1) or 1
         if nodes > 1 and distributed == "none":
             fix = "Set it to torchrun, ranks (a task a GPU) or nodes (the command once a node)."
             report.refuse("job.distributed", f"is none, so all but one of {nodes} nodes would idle. {fix}")
@@ -91,9 +92,9 @@ def build_resources(report: Report, hardware: schema.Hardware, cluster: Cluster,
         fix = "Use 1, or cluster=slurm."
         report.refuse("hardware.nodes", f"is {hardware.nodes}, but {cluster.executor} runs use one machine. {fix}")
     return Resources(
-        gpus=at_least(report, "hardware.gpus", _gpu_count(hardware.gpus, cluster), 0) or 0,
+        gpus=_count(report, "hardware.gpus", _gpu_count(hardware.gpus, cluster), 0) or 0,
         nodes=nodes,
-        cpus=at_least(report, "hardware.cpus", hardware.cpus, 1),
+        cpus=_count(report, "hardware.cpus", hardware.cpus, 1),
         memory_bytes=_size(report, "hardware.memory", hardware.memory),
         gpu_name=hardware.gpu_name,
         vram_bytes=_size(report, "hardware.vram", hardware.vram),
@@ -106,6 +107,13 @@ def at_least(report: Report, key: str, value: int | None, least: int) -> int | N
     if value is None or value >= least:
         return value
     report.refuse(key, f"{value} is too low. Use {least} or more.")
+    return None
+
+
+def _count(report: Report, key: str, value: int | None, least: int) -> int | None:
+    if value is None or value <= _LARGEST_COUNT:
+        return at_least(report, key, value, least)
+    report.refuse(key, f"is over {_LARGEST_COUNT:,}, which no machine has room for. Use a smaller number.")
     return None
 
 

@@ -110,3 +110,18 @@ def test_a_dead_waiter_loses_its_turn(leases, tmp_path):
     (tmp_path / "waiting").mkdir()
     (tmp_path / "waiting/0-1").write_text("0")
     leases[0].acquire(["0"], 1).close()
+
+
+def test_a_run_without_gpus_passes_those_that_wait_for_one(project):
+    job = Gated(project)
+    job.cards(0)
+    project.run(*job.sweep("abcd"), "hardware.gpus=1,1,1,0", "zip=[job.params.n,hardware.gpus]", "--detach")
+    job.started(2)
+    assert sorted(job.names()) == ["a", "d"]
+    job.finish()
+    assert job.names()[2:] == "bc"
+
+
+@pytest.mark.parametrize("key", ["cluster.slots", "cluster.jobs_per_gpu", "hardware.gpus", "hardware.cpus"])
+def test_absurd_counts_are_refused(project, key):
+    assert f"{key}: is over" in project.refused("cluster=pool", f"{key}=99999999999")
