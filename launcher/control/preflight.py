@@ -7,6 +7,7 @@ from typing import Optional
 from launcher.control import shipped
 from launcher.control.code import describe_code
 from launcher.control.decision import LAUNCHING, Decision
+from launcher.control.history import with_history
 from launcher.control.projection import Projection, budget_problems, project
 from launcher.control.shared_outputs import shared_outputs
 from launcher.control.snapshot import Tree, survey_tree
@@ -131,4 +132,5 @@ def _code(specs: list[RunSpec], results_dirs: list[str], problems: list[Problem]
     except Refused as refusal:
         problems += refusal.problems
         return code, None
+    tree = with_history(tree)
     return replace(code, dirty=tree.dirty, snapshot=snapshot_dir(first.results_dir, tree.manifest)), tree

@@ -5,11 +5,13 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Optional
 
 from launcher.control import places
 from launcher.control.code import git, head_commit
+from launcher.control.hidden_code import hidden_note, is_in_package, python_files
 from launcher.runs.folder import RECORDS, find_ids
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.secrets import holds_token, secret_values
@@ -39,6 +41,7 @@ class Tree:
     commit: Optional[str] = None
     dirty: Optional[bool] = None
     notes: tuple[str, ...] = ()
+    made: dict[str, bytes] = field(default_factory=dict)  # by digest, the contents that are no file of the project
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,15 @@ def survey_tree(
     listing = _list(rules, "")
     try:
         entries = _within_limits(_walk(rules, "", listing, _COPY))
+        hidden = [path for each in entries[_LINK] for path in python_files(root, each.path, partial(_is_code, rules))]
+        if not links and (packaged := {path for path in hidden if is_in_package(root, path)}):
+            rules = replace(rules, always=rules.always.union(packaged, *map(parents, packaged)))
+            entries = _within_limits(_walk(rules, "", listing, _COPY))
+            hidden = [path for path in hidden if path not in packaged]
         # A closed folder around both the project and its results covers the copies too.
         shared = os.path.commonpath([root, *map(os.path.realpath, results_dirs)]) if links else "/"
         folders = {os.path.dirname(f"{root}/{entry.path}") for entry in entries[_COPY]}
+        folders.update(filter(os.path.isdir, [f"{root}/.git"]))  # some of its history is copied too
         # Others could not run a snapshot of which they may read only a part, so it is private as a whole.
         private = any(entry.private for entry in entries[_COPY]) or any(_is_closed(each, shared) for each in folders)
         secrets, holding, files = secret_values(os.environ), {}, []
@@ -104,6 +113,7 @@ def survey_tree(
     notes = tuple(
         f"{path} holds {what}, and is copied into the snapshot. {fix}" for path, what in holding.items() if what
     )
+    notes += (hidden_note(hidden, linked=links),) if hidden else ()
     commit = head_commit(root) if listing else None
     if not (listing and commit):
         return Tree(root, manifest, notes=notes)
@@ -124,8 +134,10 @@ def blob_batches(tree: Tree, digests: Iterable[str]) -> Iterator[dict[str, bytes
             yield batch
             batch, size = {}, 0
         try:
-            with open(f"{tree.project}/{file.path}", "rb") as source:
-                content = source.read(file.size + 1)
+            content: Optional[bytes] = tree.made.get(digest)
+            if content is None:
+                with open(f"{tree.project}/{file.path}", "rb") as source:
+                    content = source.read(file.size + 1)
         except OSError:
             content = None
         if content is None or hashlib.sha256(content).hexdigest() != digest:
@@ -222,6 +234,14 @@ def _fate(
         return _LINK
     marks = _NOT_CODE_MARKS if is_folder else ()
     return _LINK if any(os.path.exists(f"{entry.path}/{mark}") for mark in marks) else _COPY
+
+
+def _is_code(rules: _Rules, path: str) -> bool:
+    """Whether something that is not copied may hold the user's own code."""
+    place, parts = f"{rules.root}/{path}", tuple(path.split("/"))
+    if parts[-1] in _NOT_CODE or path in rules.results or any(_matches(glob, parts) for glob in rules.globs):
+        return False
+    return not any(os.path.exists(f"{place}/{mark}") for mark in (*_NOT_CODE_MARKS, RECORDS))
 
 
 def _names(folder: str) -> set[str]:

@@ -114,3 +114,15 @@ def test_batches_are_bounded_and_notice_an_edit(root, monkeypatch):
     write(root, "b", text="bb")
     with pytest.raises(Refused, match="b changed"):
         list(blob_batches(tree, digests))
+
+
+def test_python_files_that_git_hides_are_shipped_or_named(root):
+    write(root, "pkg/__init__.py", "pkg/data/__init__.py", "pkg/data/big.bin", "data/prepare.py")
+    write(root, "env/pyvenv.cfg", "env/lib/a.py", "build/lib/pkg/__init__.py")
+    write(root, ".gitignore", text="data/\nenv\nbuild\n")
+    commit(root)
+    assert survey(root).notes[0].startswith("git ignores data/prepare.py, pkg/data/__init__.py, so runs use")
+    shipped = survey(root, links=False)
+    assert held(shipped) == ([".gitignore", "pkg/__init__.py", "pkg/data/__init__.py"], [])
+    assert shipped.notes[0].startswith("git ignores data/prepare.py, so that code is not shipped")
+    assert survey(root, "**/data").notes == ()
