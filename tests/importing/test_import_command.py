@@ -1,4 +1,5 @@
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -121,3 +122,33 @@ def test_nothing_is_overwritten(project):
 def test_bad_values_are_refused_by_name(project, line):
     project.write("old.yaml", RUN + line)
     assert project.refused("import", "old.yaml").startswith(line.partition(" ")[0])
+
+
+def test_variables_mean_what_the_shell_made_of_them(project):
+    values = [
+        '"http://a:1/b c"',
+        "'$NODE ${NODE}'",
+        '"$NODE/x":${NODE}y',
+        r'a\ b"\$\n"',
+        "$NODE",
+        "~/x",
+        '""',
+        "$V0/$V4",
+    ]
+    lines = [f"V{index}={value}" for index, value in enumerate(values)]
+    said = bring(project, "num_gpus: 0\nenv_vars: " + json.dumps([*lines, "W=$(date)", 'MY_TOKEN="$MY_TOKEN"']))
+    assert f"env_vars[{len(lines)}]" in said and written(project, "cluster")["cluster"]["env_vars"][-1] == "MY_TOKEN"
+    project.write("train.py", "import os; os.system('env >$LAUNCHER_RUN_DIR/seen')")
+    project.env["NODE"] = "n1"
+    [run] = project.json("cluster=old", "job=old")
+    script = f"export {'; export '.join(lines)}; env | grep '^V[0-9]='"
+    exported = subprocess.check_output(["bash", "-c", script], env=project.env, text=True).splitlines()
+    assert len(exported) == len(lines) and set(exported) <= set(Path(run["dir"], "seen").read_text().splitlines())
+
+
+def test_variables_in_paths_and_logins(project):
+    run = "ssh_tunnel: {host: h, user: $USER, job_dir: '/a/${USER}'}\nmounts: ['{DATA}:/d']\nenv_vars: [proxy=p]"
+    bring(project, run)
+    cluster = written(project, "cluster")["cluster"]
+    assert cluster["ssh_tunnel"] == {"host": "h", "user": "${oc.env:USER}", "job_dir": "/a/${oc.env:USER}"}
+    assert (cluster["mounts"], cluster["env_vars"]) == (["${oc.env:DATA}:/d"], ["proxy=p", "PROXY=p"])

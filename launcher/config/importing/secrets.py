@@ -51,6 +51,6 @@ def _spelled_out(key: str, node: Any) -> Iterator[str]:
     elif isinstance(node, str):
         name, _, value = node.partition("=")
         if holds_secret(name.strip()):
-            yield value.strip()
+            yield value.strip().strip("\"'")
         if holds_secret(key) and not node.startswith(("/", "~")):  # ssh_key: ~/.ssh/id is a path
             yield node

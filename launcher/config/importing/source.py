@@ -38,6 +38,8 @@ def get(tree: Tree, key: str, notes: list[Note]) -> Any:
 
     def follow(match: re.Match[str], at: Keys, active: tuple[Keys, ...]) -> Any:
         target = (*(at[: -len(match[1])] if match[1] else ()), *re.findall(r"[\w-]+", match[2]))
+        if re.fullmatch(r"[A-Z_][A-Z0-9_]*", match[2]) and not match[1] and match[2] not in tree:  # a variable
+            return match[0] if key.endswith("env_vars") else f"${{oc.env:{match[2]}}}"
         found = value_at(target, active)
         if found in (None, MISSING):
             notes.append(Note(key, f"refers to {match[0]}, which has no value in the file, so it is ??? here."))
