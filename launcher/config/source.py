@@ -19,11 +19,12 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.config.files import read_map, read_text
 from launcher.config.schema import GROUPS, TEXT_KEYS
 from launcher.config.shell import is_shell_line, left_to_shell
-from launcher.config.values import Keys
+from launcher.config.values import Keys, Tree
 from launcher.runs.problems import Problem, Refused
 
 PRIMARY = "config"
 SUFFIXES = (".yaml", ".yml")
+_BUILT_IN = "__built_in"  # after an option's name, reaches ours although the user has one of that name
 Names = list[str]  # `list` is a method's name below
 
 
@@ -64,6 +65,26 @@ def keep_text(keys: Keys, value: Any, text: str) -> Any:
     return text if top and top[0] in TEXT_KEYS and value is not None else value
 
 
+def _extending_built_in(tree: Tree, config_path: str, file: Path) -> Tree:
+    """A file that names itself among its defaults means the built-in option that it hides."""
+    own = _stem(config_path)
+
+    def redirected(entry: Any) -> Any:
+        name, at, package = entry.partition("@") if isinstance(entry, str) else ("", "", "")
+        if not name or os.path.join(os.path.dirname(own), _stem(name)).lstrip("/") != own:
+            return entry
+        if not (built_in() / f"{own}.yaml").is_file():
+            raise Refused(Problem(str(file), f"defaults names the file itself, and no {own} is built in. Remove it."))
+        return f"{os.path.basename(own)}{_BUILT_IN}{at}{package}"
+
+    defaults = tree.get("defaults")
+    return {**tree, "defaults": list(map(redirected, defaults))} if isinstance(defaults, list) else tree
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0] if name.endswith(SUFFIXES) else name
+
+
 class GroupFiles(ConfigSource):
     @staticmethod
     def scheme() -> str:
@@ -72,7 +93,7 @@ class GroupFiles(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path) or Path(self.path, config_path)
         try:
-            config = OmegaConf.create(read_map(file, keep_text))
+            config = OmegaConf.create(_extending_built_in(read_map(file, keep_text), config_path, file))
             header = self._get_header_dict(read_text(file)[:512])
         except OmegaConfBaseException as error:
             message = f"{error.full_key} holds a ${{...}} that cannot be read. For a literal ${{, write \\${{."
@@ -103,6 +124,8 @@ class GroupFiles(ConfigSource):
         return sorted(names)
 
     def _file(self, config_path: str) -> Path | None:
+        if self.provider == "main":
+            config_path = config_path.replace(_BUILT_IN, "")
         names = [config_path] if config_path.endswith(SUFFIXES) else [config_path + suffix for suffix in SUFFIXES]
         files = (Path(self.path, name) for name in names if self._shows(config_path))
         return next((file for file in files if os.path.isfile(file)), None)

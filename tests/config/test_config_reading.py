@@ -6,7 +6,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from launcher.config.files import read_map
-from launcher.config.overrides import parse
+from launcher.config.loader import Loader
+from launcher.config.overrides import Setting, parse
 from launcher.config.units import seconds, size_bytes
 from launcher.config.values import plain
 from launcher.runs.problems import Refused
@@ -139,3 +140,11 @@ def test_sizes():
     assert size_bytes("16G") == size_bytes("16 GiB") == size_bytes("16384mb") == 16 << 30
     with pytest.raises(ValueError, match="16G or 16M"):
         size_bytes("16")
+
+
+@pytest.mark.parametrize("name", ["pool", "pool.yaml", "/cluster/pool@_here_"])
+def test_a_group_file_may_extend_the_built_in_of_its_name(tmp_path, name):
+    (tmp_path / "conf/cluster").mkdir(parents=True)
+    (tmp_path / "conf/cluster/pool.yaml").write_text(f"defaults: [{name}]\nslots: 3")
+    cluster = Loader(project=tmp_path).load_groups([Setting("", "cluster", "pool")], [])[1].tree["cluster"]
+    assert cluster == {"executor": "pool", "slots": 3}
