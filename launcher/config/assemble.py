@@ -1,5 +1,6 @@
 """One point's config, still unresolved: its groups, its overrides in order, and its params over the script configs."""
 
+import contextlib
 import functools
 import os
 import re
@@ -18,6 +19,7 @@ from launcher.config.loader import Base
 from launcher.config.mixture import conflicts, with_all_weights, with_unit_weights
 from launcher.config.overrides import Setting
 from launcher.config.resolvers import Unresolved, check_run_values
+from launcher.config.script_files import Place, read_config, typed_keys
 from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, merge, section
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Source
@@ -33,6 +35,7 @@ class ScriptConfig:
     unread: tuple[str, ...]  # as written: files in the job's own format, which `pass_params: set` only hands on
     problems: tuple[Problem, ...]
     choices: AppChoices | None = None  # for a Hydra app with groups
+    unquoted: tuple[Place, ...] = ()
 
 
 _UNKNOWN = ScriptConfig((), {}, (), ())
@@ -49,6 +52,7 @@ class Assembled:
     source: Source | None  # also None where it could not be fetched
     typed: Sequence[Setting] = ()  # those of `given` that are not from the job file
     undeclared: Sequence[Problem] = ()  # new params without a `+`, which a Hydra app's groups may yet have
+    unquoted: tuple[Place, ...] = ()  # see ConfigFile
 
     def is_declared(self, setting: Setting) -> bool:
         return not any(setting is each for each in self.typed)
@@ -58,6 +62,7 @@ class Assembler:
     def __init__(self, composition: Composition) -> None:
         self.composition = composition
         self._script_configs: dict[str, ScriptConfig] = {}
+        self._typed_keys: dict[str | None, tuple[Place, ...]] = {}
         self._sources: dict[str, tuple[Source | None, list[Problem]]] = {}
         self._edited: dict[tuple[int, ...], tuple[tuple[Base, Tree, bool], list[Setting]]] = {}
         self._declared: dict[tuple[int, int, bool], tuple[Any, Tree, list[Setting]]] = {}
@@ -81,7 +86,8 @@ class Assembler:
             job_name = self._program_name(tree)
         if tree.get("name") is None:
             tree["name"] = Verbatim(job_name)
-        return Assembled(tree, job_name, script_config, given, is_default, notes, source, params, undeclared)
+        unquoted = script_config.unquoted + self._typed_params(base.choices.get("job"))
+        return Assembled(tree, job_name, script_config, given, is_default, notes, source, params, undeclared, unquoted)
 
     def _apart_from_params(self, settings: list[Setting], problems: list[Problem]) -> tuple[Base, Tree, bool]:
         """With whether the mixture is the job's default. The points of a sweep share their settings, so ids serve."""
@@ -104,6 +110,17 @@ class Assembler:
             self._edited[key] = (base, tree, is_default), settings  # kept, so that their ids stay their own
             self.composition.context.remember(tree)
         return base, tree, is_default
+
+    def _typed_params(self, job: str | None) -> tuple[Place, ...]:
+        """The keys below `params` in the project's job file that are not text."""
+        if job not in self._typed_keys:
+            file = self.composition.project / "conf" / "job" / f"{job}.yaml"
+            self._typed_keys[job] = ()
+            with contextlib.suppress(Refused):  # a built-in job has no file there
+                places = typed_keys(file, read_map(file))
+                inside = (place[place.index("params") + 1 :] for place in places if "params" in place[:2])
+                self._typed_keys[job] = tuple(inside)
+        return self._typed_keys[job]
 
     def _source(self, tree: Tree, params: Sequence[Setting], problems: list[Problem]) -> Source | None:
         job = section(tree, "job")
@@ -195,23 +212,27 @@ class Assembler:
     def _read(self, names: Sequence[str], workdir: Any, style: Any, source: Source | None) -> ScriptConfig:
         files, unread, problems = [], [], []
         params: Tree = {}
+        unquoted: list[Place] = []
+        not_read = (".py", ".gin", ".ini", ".toml") if style == "set" else (".py", ".gin", ".ini")
         for name in names:
             file = locate(name, self.composition.project, workdir, source)
             files.append(file)
             if not os.path.isfile(file):
                 problems.append(Problem("job.script_config", f"{name} not found (looked at {file})."))
-            elif not file.lower().endswith((".py", ".toml", ".gin", ".ini")):
+            elif not file.lower().endswith(not_read):
                 try:
-                    params = merge(params, _left_to_job(read_map(Path(file)), PARAMS, problems))
+                    data, places = read_config(Path(file))
+                    params = merge(params, _left_to_job(data, PARAMS, problems))
+                    unquoted += places
                 except Refused as refused:
                     problems += refused.problems
             elif style == "set":
                 unread.append(name)
             else:
-                problems.append(Problem("job.script_config", f"{name} is not YAML or JSON. Name it in job.args."))
+                problems.append(Problem("job.script_config", f"{name} is not YAML, JSON or TOML. Name it in job.args."))
         self.composition.context.remember(params)
         choices = AppChoices(files[0], params) if style == "hydra" and "defaults" in params else None
-        return ScriptConfig(tuple(files), params, tuple(unread), tuple(problems), choices)
+        return ScriptConfig(tuple(files), params, tuple(unread), tuple(problems), choices, tuple(unquoted))
 
     def _program_name(self, tree: Tree) -> str:
         for kind in ("script", "module", "command"):

@@ -28,6 +28,12 @@ class Spelled:
         """1e-3 loses nothing by becoming 0.001, but 1.10 may by becoming 1.1."""
         return re.fullmatch(r"\d+\.\d+0", self.text) is not None
 
+    @property
+    def may_be_count(self) -> bool:
+        """1e5 or 2.5e5, which parsers of both whole numbers and floats take in digits. 1.0e5 asks for a float."""
+        is_whole = isinstance(self.value, float) and self.value.is_integer() and abs(self.value) < 1e16
+        return is_whole and re.search(r"(?<!\.0)[eE]", self.text) is not None
+
 
 class Verbatim(str):
     """Text whose `${...}` are the job's own business."""

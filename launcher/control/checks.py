@@ -57,7 +57,9 @@ def _check(need: Need, env: Mapping[str, str]) -> Optional[str]:
     try:
         os.stat(need.value)
     except (FileNotFoundError, NotADirectoryError):
-        return None if need.kind == "path" and _matches(need.value) else _not_found(need)
+        if need.kind == "output" and not _matches(need.value):
+            return _check_creatable(need)
+        return None if need.kind in ("path", "output") and _matches(need.value) else _not_found(need)
     except (OSError, ValueError) as error:
         return f"cannot look at {need.value}: {getattr(error, 'strerror', error)}. {need.fix}".rstrip()
     if need.kind == "dir" and not os.path.isdir(need.value):
@@ -65,6 +67,17 @@ def _check(need: Need, env: Mapping[str, str]) -> Optional[str]:
     if need.kind == "file" and os.path.isdir(need.value):
         return f"{need.value} is a folder, not a file. {need.fix}".rstrip()
     return None
+
+
+def _check_creatable(need: Need) -> Optional[str]:
+    """If not even its top folder is there, it is a typo or a disk that is not mounted."""
+    above = need.value
+    while not os.path.lexists(above):
+        above = os.path.dirname(above)
+    if above.strip("/") and os.path.isdir(above) and os.access(above, os.W_OK | os.X_OK):
+        return None
+    fix = "Correct the path, or list the key in job.unchecked."
+    return f"{need.written or need.value} not found, and it is not to be created in {above}. {fix}"
 
 
 def _matches(path: str) -> bool:

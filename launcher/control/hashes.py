@@ -107,7 +107,7 @@ def _text_differences(spec: RunSpec, params: dict[str, Any], overrides: dict[str
     for key, value in leaves(spec.identity.get("params", {})):
         if key in before and key in after and not set(str(value)) & set("/~$"):
             old, new = _as_text(before[key]), _as_text(after[key])
-            if old != new:
+            if old != new and before[key] != after[key]:  # 1e5 may be recorded as 100000 or as 100000.0
                 yield f"params.{key}: {old} -> {new}"
 
 

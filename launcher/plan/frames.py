@@ -9,7 +9,7 @@ from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.interpolate import Resolver
 from launcher.config.values import BROKEN, Tree, as_text, section
-from launcher.plan import cloud, formats, identity, sbatch, slurm, tunnel
+from launcher.plan import cloud, formats, identity, lengths, sbatch, slurm, tunnel
 from launcher.plan.container import build_container, note_unused_args
 from launcher.plan.environment import build_environment
 from launcher.plan.paths import Paths, Scan, build_mounts, expand_home
@@ -23,6 +23,7 @@ from launcher.plan.storage import build_files, build_storage, check_input_names
 from launcher.plan.supervision import build_limits, build_reporting
 from launcher.runs.problems import did_you_mean
 from launcher.runs.spec import Container, RunSpec, Source
+from launcher.worker.command import CONFIG
 
 _DECIDE_PATHS = ("container", "unchecked", "workdir")
 
@@ -36,6 +37,7 @@ class Frame:
     exclude: list[str]
     files: dict[str, str]
     workdir: str  # on the host
+    writes_config: bool  # the job gets its params as a file
 
 
 class Frames:
@@ -93,6 +95,16 @@ class Frames:
         )
         texts = {"job.command": spec.program.target, "job.args": spec.program.args, "job.env": spec.environment.values}
         check_input_names(report, {**texts, "job.resume_args": spec.program.resume_args}.items(), spec.files)
+        given = {
+            "job.command": spec.program.target,
+            "job.args": spec.program.args,
+            "job.resume_args": spec.program.resume_args,
+        }
+        variables = [
+            (f"job.env.{name}" if name in job.env else "cluster.env_vars", f"{name}={value}")
+            for name, value in spec.environment.values.items()
+        ]
+        lengths.check_words(report, [*((key, word) for key, words in given.items() for word in words), *variables])
         if source or job.requirements:
             spec = self._with_bootstrap(report, spec, job, source)
         if cluster.rented:
@@ -110,7 +122,8 @@ class Frames:
         files = self.contents.named(arguments.config_files, workdir, exclude)
         files.update(self.contents.listed(report, ((name, paths.host(name)) for name in job.identity.files)))
         self.halt_after = at_least(report, "halt_after", config.halt_after, 1)
-        return Frame(spec, job, paths, arguments, exclude, files, workdir)
+        writes_config = job.pass_params in ("config", "hydra") or CONFIG in repr((texts, spec.program.resume_args))
+        return Frame(spec, job, paths, arguments, exclude, files, workdir, writes_config)
 
     def _paths(self, report: Report, job: schema.Job, extra: Tree, site: Site) -> tuple[Paths, Container | None]:
         cluster, home = site.section, site.machine.home

@@ -21,9 +21,9 @@ from launcher.storage.snapshots import digest_of
 from launcher.worker.command import leaves
 from launcher.worker.notation import override_value
 
-_INCLUDES = r"(?<![a-z])(?:bases?|extends?|includes?|inherits?|imports?|parents?|defaults|deepspeed)(?![a-z])"
+INCLUDE_WORDS = r"(?<![a-z])(?:bases?|extends?|includes?|inherits?|imports?|parents?|defaults|deepspeed)(?![a-z])"
 # Such a key, and its value: a list in brackets, or else the rest of the line and the items below it.
-_INCLUDE = re.compile(_INCLUDES + r"""\w*["']?[ \t]*[:= ][ \t]*([\[(][^\])]*|.*(?:\n[ \t]*- .*)*)""", re.I)
+_INCLUDE = re.compile(INCLUDE_WORDS + r"""\w*["']?[ \t]*[:= ][ \t]*([\[(][^\])]*|.*(?:\n[ \t]*- .*)*)""", re.I)
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+(?:{'|'.join(map(re.escape, ALL_CONFIG_SUFFIXES))})\b")
 _Named = tuple[tuple[str, str, str], ...]
 
@@ -119,7 +119,7 @@ class Includes:
         for key, written, path in named:
             if is_excluded(key, frame.exclude):
                 continue
-            beside = map(os.path.dirname, script_configs) if re.search(_INCLUDES, key, re.I) else ()
+            beside = map(os.path.dirname, script_configs) if re.search(INCLUDE_WORDS, key, re.I) else ()
             if found := _first(path, [frame.workdir]):
                 paths.setdefault(found, "" if not key or written.endswith(CONFIG_SUFFIXES) else written)
             elif found := _first(path, list(beside)):

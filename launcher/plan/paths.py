@@ -12,6 +12,7 @@ from launcher.config.values import Spelled, Tree, Verbatim
 from launcher.plan.formats import check_bound
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
+from launcher.runs.outputs import OUTPUT_NAME
 from launcher.runs.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.runs.spec import Mount
 
@@ -20,6 +21,11 @@ ALL_CONFIG_SUFFIXES = (*CONFIG_SUFFIXES, ".gin", ".ini", ".cfg", ".conf", ".json
 _ASSIGNED = re.compile(r"([-+]{0,2}[\w.-]+=)(.*)")
 # A file that the job writes must not count in the identity, or the run would change its own hash.
 _OUTPUT = re.compile(r"(?<![a-z])(out(put|file)?|save|dump|log(file)?|result|report|metric|summary)s?(?![a-z])", re.I)
+_CREATED = re.compile(
+    r"(^|[-_.])(save|cache[-_]?dir|default_root_dir|tensorboard[-_]?dir|out(put)?[-_]?(root|prefix))$", re.I
+)
+_READ = re.compile(r"(^|[-_.])(load|resume|init|pretrained|teacher|input|from|data(set)?|root)[-_]", re.I)
+_LONG_TEXT, _MANY_ITEMS = 2000, 50  # from here on, the command line's length is worth a look
 
 
 def build_mounts(
@@ -133,6 +139,7 @@ class Scan:
         self.changed: dict[str, Any] = {}  # key to value, where a path was translated or holds `${run:...}`
         self.has_versions = False  # numbers that reach the job as they were typed
         self.tokens: list[str] = []  # the keys of what looks like a credential
+        self.large = 0  # how many long texts and lists
         self.differs = False  # from the plain form of what was scanned
 
     def value(self, node: Any, key: str) -> Any:
@@ -141,6 +148,7 @@ class Scan:
             return self._map(node, key)
         if kind is list:
             before = len(self.changed)
+            self.large += len(node) > _MANY_ITEMS
             items = [self.value(item, f"{key}[{index}]") for index, item in enumerate(node)]
             if len(self.changed) > before:
                 self.changed = {name: item for name, item in self.changed.items() if not name.startswith(f"{key}[")}
@@ -150,9 +158,13 @@ class Scan:
             if self.keep_versions and node.may_be_version:
                 self.differs = self.has_versions = True
                 return node.text
+            if self.keep_versions and node.may_be_count:
+                self.differs = True
+                return int(node.value)
             return self.value(node.value, key)
         if kind is not str and kind is not Verbatim:
             return node
+        self.large += len(node) > _LONG_TEXT
         if not node.isprintable():
             self.unusual.append((key, node))
         text = self.text(str(node), key, key.rpartition(".")[2])
@@ -177,7 +189,7 @@ class Scan:
 
     def _findings(self) -> int:
         paths = len(self.needs) + len(self.config_files) + len(self.changed) + len(self.strays)
-        return paths + len(self.unusual) + len(self.tokens)
+        return paths + len(self.unusual) + len(self.tokens) + self.large
 
     def words(self, words: Sequence[tuple[str, str]]) -> tuple[str, ...]:
         """Arguments, each with its key. A path may follow an `=`."""
@@ -200,7 +212,7 @@ class Scan:
                 return ",".join(self.text(part, key, name) for part in parts)
             seen, path = self.paths.translate(text), self.paths.host(text)
             if not self.paths.is_unchecked(key, text, path):
-                self._require(key, text, seen, path)
+                self._require("output" if _is_created(name, key) else "path", key, text, seen, path)
         else:
             seen = path = text
         if (
@@ -211,16 +223,22 @@ class Scan:
             self.config_files.append((key, text, path))
         return seen
 
-    def _require(self, key: str, text: str, seen: str, path: str) -> None:
+    def _require(self, kind: str, key: str, text: str, seen: str, path: str) -> None:
         fixed, is_open, _ = seen.partition("${")
         if self.paths.is_on_host(seen):
             if not is_open:
-                self.needs.append(Need("path", key, path, None if path == text else text))
+                self.needs.append(Need(kind, key, path, None if path == text else text))
         elif not (is_open and any(mount.target.startswith(fixed) for mount in self.paths.mounts)):
             self.strays.append((key, _normal(seen)))
 
 
 _INERT = frozenset({int, float, bool, type(None)})
+
+
+def _is_created(name: str, key: str) -> bool:
+    """Whether a param or a flag is named like a place that the job makes."""
+    names = [*name.replace("=", " ").split(), ".".join(key.split(".")[-2:])]
+    return any(_CREATED.search(each) or (OUTPUT_NAME.search(each) and not _READ.search(each)) for each in names)
 
 
 def _names(pattern: str, key: str) -> bool:

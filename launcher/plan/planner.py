@@ -13,8 +13,9 @@ from launcher.config.overrides import Setting
 from launcher.config.resolvers import Unresolved
 from launcher.config.tuned import device_of
 from launcher.config.values import BROKEN, Tree, Verbatim, as_text, dotted, plain, section
-from launcher.plan import cloud, formats, identity, slurm, visibility
+from launcher.plan import cloud, formats, identity, lengths, slurm, visibility
 from launcher.plan.app_keys import check_keys
+from launcher.plan.config_file import ConfigFiles
 from launcher.plan.frames import Frame, Frames
 from launcher.plan.included import Includes
 from launcher.plan.mixture import Mixtures, Place, derived_keys
@@ -30,6 +31,7 @@ from launcher.plan.tuning import build_tune, tuned_params
 from launcher.runs.codec import altered
 from launcher.runs.secrets import secret_values
 from launcher.runs.spec import Program, RunSpec
+from launcher.worker.command import CONFIG
 
 _NONE: Tree = {}
 _DECIDE_GPUS = ("gpus", "nodes", "gpu_type")
@@ -45,6 +47,7 @@ class Planner:
         self._shared = Shared()
         self._mixtures = Mixtures()
         self._includes = Includes(str(self.project))
+        self._config_files = ConfigFiles()
         self._secrets = secret_values(os.environ)
         self._sites = Sites(composition, look, self._secrets)
         self._frames = Frames(self._sites, self._secrets)
@@ -186,13 +189,19 @@ class Planner:
         check_input_names(report, scan.changed.items(), frame.spec.files)
         files = assembled.script_config.files
         wants_changes = base.pass_params in ("set", "hydra")
+        config = base.config
+        if frame.writes_config or (scan.changed and CONFIG in repr(scan.changed)):
+            config = self._config_files.form(assembled, base.pass_params, tuple(scan.config_files), frame.workdir)
+        is_opened = wants_changes or bool(config.includes)
         program = altered(
             base,
+            config=config,
             params=params,
-            config_files=files
-            and visibility.script_configs(report, files, frame.paths, base.pass_params, frame.spec.source),
+            config_files=files and visibility.script_configs(report, files, frame.paths, is_opened, frame.spec.source),
             overrides=changes(report, assembled, written, params, scan, base.pass_params) if wants_changes else _NONE,
         )
+        if scan.large:
+            lengths.check_params(report, program)
         return program, scan
 
     def _identity(
@@ -255,6 +264,8 @@ def _folder_name(report: Report, key: str, value: Any) -> str | None:
         report.refuse(key, f"{text!r} holds a /. For a folder of your choice, use run_name or results_dir.")
     elif any(part in ("", ".", "..") or part.startswith(".launcher") for part in parts):
         report.refuse(key, f"{text!r} must name a folder below results_dir, with no .., no .launcher and no leading /.")
+    elif any(part.startswith(".") for part in parts):
+        report.refuse(key, f"{text!r} would be a hidden folder, which is never listed. Put a letter before the dot.")
     elif _UNFIT.search(text) or any(len(part.encode()) > 255 for part in parts):
         report.refuse(key, f"{text[:80]!r} cannot name a folder. Use up to 255 bytes of fixed, printable text.")
     else:

@@ -25,10 +25,9 @@ def refuse_strays(report: Report, strays: Iterable[tuple[str, str]], paths: Path
 
 
 def script_configs(
-    report: Report, files: tuple[str, ...], paths: Paths, pass_params: str, source: Source | None
+    report: Report, files: tuple[str, ...], paths: Paths, is_opened: bool, source: Source | None
 ) -> tuple[str, ...]:
-    """The script configs, which were read here, as the job sees them."""
-    is_opened = pass_params in ("set", "hydra")  # the other styles hand over the merged values
+    """The script configs as the job sees them. With `is_opened`, it reads them or files beside them."""
     seen = []
     for file in files:
         is_outside = not (is_below(file, paths.project) or (source and is_below(file, source.folder)))
@@ -54,6 +53,8 @@ def settle_in_source(report: Report, source: Source) -> None:
             left += [] if os.path.isdir(stem) or os.path.isfile(f"{stem}.py") else [need]
         elif not (is_path and is_below(path, source.folder)):
             left.append(need)
+        elif need.kind == "output":
+            continue
         elif not os.path.exists(path):
             folder, name = os.path.split(path)
             hint = did_you_mean(name, os.listdir(folder) if os.path.isdir(folder) else ()) or " Correct the path."

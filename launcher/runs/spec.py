@@ -9,7 +9,7 @@ from typing import Any, Optional
 
 RUN_VALUES = (
     "id", "hash", "dir", "attempt", "checkpoint_dir", "resume_from", "metrics_file", "stop_file", "deadline",
-    "time_left", "master_addr", "master_port", "node_rank", "nodes", "gpus", "world_size",
+    "time_left", "master_addr", "master_port", "node_rank", "nodes", "gpus", "world_size", "config",
 )  # fmt: skip
 
 
@@ -28,6 +28,16 @@ class Flags:
 
 
 @dataclass(frozen=True)
+class ConfigFile:
+    """How the params are written, where the job gets them as a file."""
+
+    suffix: str = ".yaml"  # which also decides the format
+    # What JSON can hold only as text, each as its keys from the top: YAML's keys of other types, and TOML's dates.
+    unquoted: tuple[tuple[str, ...], ...] = ()
+    includes: dict[str, int] = field(default_factory=dict)  # relative path -> which of config_files it starts from
+
+
+@dataclass(frozen=True)
 class Program:
     kind: str  # script, module, command
     target: tuple[str, ...]  # one absolute path, one module name, or the command's words
@@ -43,6 +53,7 @@ class Program:
     flags: Flags = Flags()
     resume_args: tuple[str, ...] = ()
     distributed: str = "none"  # none, torchrun, ranks, nodes
+    config: ConfigFile = field(default_factory=ConfigFile)
 
 
 @dataclass(frozen=True)

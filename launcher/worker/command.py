@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 from launcher.runs.spec import Flags, Program
-from launcher.worker.notation import override_value, yaml_document, yaml_value
+from launcher.worker.config_file import config_path, config_text
+from launcher.worker.notation import override_value, yaml_value
 from launcher.worker.values import Values, fill, fill_text
 
-CONFIG_FILE = "config.yaml"
+CONFIG = "${run:config}"
 RANK_EXITS = "rank-exits"
 OVERRIDE = re.compile(r"(\+{0,2}|~)(\w[\w./@-]*)=")  # the start of one, in Hydra's grammar
 _UNQUOTED = re.compile(r"""[\w/:.+@%*?|$-]*|['"[{].*""", re.ASCII)  # or the user has seen to the quotes
@@ -25,11 +26,12 @@ _RANK_SHIM = 'trap : TERM; "$@"; c=$?; [ $c = 0 ] || echo $c >>"$0"; [ $c = 75 ]
 @dataclass(frozen=True)
 class Command:
     argv: tuple[str, ...]
-    config: Optional[str]  # to be written to CONFIG_FILE in the attempt's folder
+    config: Optional[str]  # to be written to config_path()
 
 
 def build_command(program: Program, values: Values, attempt_dir: str, *, spread: bool = False) -> Command:
     """With `spread`, Slurm starts each of the `ranks`. Elsewhere torchrun does, which sets the same variables."""
+    values = {**values, "config": config_path(program, attempt_dir)}
     params = fill(program.params, values)
     passed = _param_arguments(program, params, fill(program.overrides, values), attempt_dir)
     takes_overrides = program.pass_params in ("hydra", "overrides")
@@ -43,7 +45,7 @@ def build_command(program: Program, values: Values, attempt_dir: str, *, spread:
         program.distributed == "torchrun" or (program.distributed == "ranks" and not spread)
     ):
         argv = [*_torchrun(program, values), "sh", "-c", _RANK_SHIM, f"{attempt_dir}/{RANK_EXITS}", *argv]
-    return Command(tuple(argv), yaml_document(params) if program.pass_params in ("config", "hydra") else None)
+    return Command(tuple(argv), config_text(program, params) if program.pass_params in ("config", "hydra") else None)
 
 
 def leaves(data: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,9 +111,10 @@ def _param_arguments(
     if style == "overrides":
         return [f"{key}={override_value(value)}" for key, value in leaves(params)]
     if style == "config":
-        return ["--config", f"{attempt_dir}/{CONFIG_FILE}"]
+        is_placed = any(CONFIG in word for word in (*program.target, *program.args))
+        return [] if is_placed else ["--config", config_path(program, attempt_dir)]
     if style == "hydra":
-        words = ["--config-path", attempt_dir, "--config-name", CONFIG_FILE.removesuffix(".yaml")]
+        words = ["--config-path", attempt_dir, "--config-name", "config"]
         if "defaults" in params and program.config_files:
             # Its groups lie beside the original file, and may be merged over the file's own keys.
             words += ["--config-dir", os.path.dirname(program.config_files[0])]
@@ -129,13 +132,23 @@ def _flags(params: dict[str, Any], flags: Flags, prefix: str = "") -> list[str]:
     words: list[str] = []
     plain = () if flags.join == "equals" else (int, float, str)  # a dry run makes millions of these
     for key, value in params.items():
-        if type(value) in plain:
+        if type(value) in plain and not (type(value) is float and value < 0):
             words += f"--{prefix}{key}", str(value)
         elif isinstance(value, dict):
             words += _flags(value, flags, f"{prefix}{key}.")
         else:
             words += _flag(f"{prefix}{key}", value, flags)
     return words
+
+
+def _flag_text(value: Any) -> str:
+    """To argparse, -1e-05 is a flag and -0.00001 a number."""
+    text = str(value)
+    if isinstance(value, float) and value < 0 and "e" in text:
+        from decimal import Decimal
+
+        return format(Decimal(text), "f")
+    return text
 
 
 def _flag(key: str, value: Any, flags: Flags) -> list[str]:
@@ -147,8 +160,10 @@ def _flag(key: str, value: Any, flags: Flags) -> list[str]:
     if isinstance(value, bool) and flags.bools != "value":
         return [f"--{key}"] if value else [f"--no-{key}"] if flags.bools == "negate" else []
     if not isinstance(value, list):
-        return joined(str(value))
-    items = [json.dumps(item) if isinstance(item, (dict, list)) else str(item) for item in value if item is not None]
+        return joined(_flag_text(value))
+    items = [
+        json.dumps(item) if isinstance(item, (dict, list)) else _flag_text(item) for item in value if item is not None
+    ]
     if flags.lists == "comma":
         return joined(",".join(items))
     if flags.lists == "repeat":

@@ -8,13 +8,14 @@ from launcher.runs.folder import Code
 from launcher.runs.secrets import secret_values
 from launcher.runs.spec import RunSpec
 from launcher.worker.builtin import bundle_for
-from launcher.worker.command import CONFIG_FILE, RANK_EXITS, build_command
+from launcher.worker.command import CONFIG, RANK_EXITS, build_command
+from launcher.worker.config_file import config_path, config_text
 from launcher.worker.environment import job_variables
 from launcher.worker.log import Log, read_tail
 from launcher.worker.outcome import YIELD_EXIT
 from launcher.worker.relocate import relocated
 from launcher.worker.tree import Box
-from launcher.worker.values import Values, with_node_variables
+from launcher.worker.values import Values, fill, with_node_variables
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def describe(
 ) -> Prepared:
     """How the job would be started. Writes nothing."""
     command = build_command(spec.program, values, folder, spread=bool(placement.spread))
+    config = command.config
+    has_file = config is not None or CONFIG in repr((spec.program, spec.environment.values))
+    values = {**values, "config": config_path(spec.program, folder) if has_file else None}
+    if has_file and config is None:
+        config = config_text(spec.program, fill(spec.program.params, values))
     inherited = dict(os.environ)
     changes = {**job_variables(spec, values, placement.threads, inherited), **placement.variables}
     bundle = bundle_for(spec, install=False)
@@ -62,7 +68,7 @@ def describe(
         changes["PYTHONPATH"] = f"{bundle}:{before}" if before else bundle
     if not spec.container:
         env = {name: value for name, value in {**inherited, **changes}.items() if value is not None}
-        return Prepared(command.argv, env, spec.program.workdir, command.config)
+        return Prepared(command.argv, env, spec.program.workdir, config)
     from launcher.worker import binds, container, runtimes
 
     runtime, name = spec.container.runtime, container.name_for(folder)
@@ -70,7 +76,7 @@ def describe(
     mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [bundle]), *fetched])
     variables = container.variables_inside(spec, values["dir"], changes, inherited)
     argv, env = container.enclose(spec, name, command.argv, variables, mounts, inherited)
-    return Prepared(argv, env, values["dir"], command.config, Box(runtime, name), runtimes.refusal(runtime, mounts))
+    return Prepared(argv, env, values["dir"], config, Box(runtime, name), runtimes.refusal(runtime, mounts))
 
 
 def prepare(
@@ -82,7 +88,7 @@ def prepare(
         raise ValueError(job.refusal)
     bundle_for(spec, install=True)
     if job.config is not None:
-        with open(f"{folder}/{CONFIG_FILE}", "w", encoding="utf-8") as file:
+        with open(config_path(spec.program, folder), "w", encoding="utf-8") as file:
             file.write(job.config)
     if job.box:
         from launcher.worker.container import home_in

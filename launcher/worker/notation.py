@@ -10,6 +10,10 @@ _KEYWORDS = {"null", "true", "false", "yes", "no", "on", "off", "y", "n", "inf",
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
 
+class Unquoted(str):
+    """Text to be written as it is, for the reader to give it a type."""
+
+
 def yaml_document(data: dict[Any, Any], indent: str = "") -> str:
     lines = []
     for key, value in data.items():
@@ -26,7 +30,7 @@ def yaml_value(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return "[" + ", ".join(map(yaml_value, value)) + "]"
     if isinstance(value, str):
-        if _is_bare(value):
+        if _is_bare(value) or isinstance(value, Unquoted):
             return value
         return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
     if isinstance(value, float):

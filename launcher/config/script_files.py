@@ -1,0 +1,85 @@
+"""Read a job's own config files, with what their plain data would forget: which keys were not text."""
+
+import datetime
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.files import read_map, read_text, scalar
+from launcher.config.values import MAX_DEPTH, Tree
+from launcher.runs.problems import Problem, Refused
+
+Place = tuple[str, ...]  # keys from the top; lists are passed through
+
+
+def read_config(path: Path) -> tuple[Tree, list[Place]]:
+    """The file's data, and its places for ConfigFile.unquoted."""
+    suffix = path.suffix.lower()
+    if suffix == ".toml":
+        dates: list[Place] = []
+        return _dates_as_text(_read_toml(path), (), dates, path), dates
+    data = read_map(path)
+    return data, [] if suffix == ".json" else typed_keys(path, data)
+
+
+def typed_keys(path: Path, data: Tree) -> list[Place]:
+    """The keys of a YAML file, which has been read as `data`, that are numbers, booleans, nulls or dates."""
+    if not _may_have_typed_keys(data):
+        return []
+    try:
+        documents = list(yaml.compose_all(read_text(path), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    except yaml.YAMLError as error:  # our own reader allows more, such as an anchor that is defined twice
+        raise Refused(
+            Problem(str(path), f"is not valid YAML: {getattr(error, 'context', None) or 'check its spaces'}.")
+        ) from None
+    return [place for document in documents for place in _typed_below(document, ())]
+
+
+def _may_have_typed_keys(node: Any) -> bool:
+    if isinstance(node, dict):
+        return any(_looks_typed(str(key)) or _may_have_typed_keys(value) for key, value in node.items())
+    return isinstance(node, list) and any(map(_may_have_typed_keys, node))
+
+
+def _looks_typed(text: str) -> bool:
+    return bool(text) and (not isinstance(scalar(text), str) or bool(re.fullmatch(r"\d[\d-]*\d", text)))
+
+
+def _typed_below(node: yaml.Node, at: Place) -> Iterator[Place]:
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            yield from _typed_below(item, at)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if not key.style and _looks_typed(key.value):
+                yield (*at, key.value)
+            yield from _typed_below(value, at if key.tag.endswith(":merge") else (*at, key.value))
+
+
+def _read_toml(path: Path) -> Tree:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib  # type: ignore[import-not-found, unused-ignore]
+    try:
+        data: Tree = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Refused(Problem(str(path), f"is not valid TOML: {error}.")) from None
+    return data
+
+
+def _dates_as_text(node: Any, at: Place, dates: list[Place], path: Path) -> Any:
+    if len(at) > MAX_DEPTH:
+        raise Refused(Problem(str(path), f"is nested more than {MAX_DEPTH} levels deep."))
+    if isinstance(node, dict):
+        return {key: _dates_as_text(value, (*at, key), dates, path) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_dates_as_text(item, at, dates, path) for item in node]
+    if isinstance(node, datetime.date | datetime.time):
+        dates.append(at)
+        return node.isoformat()
+    return node

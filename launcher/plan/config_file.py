@@ -1,0 +1,57 @@
+"""How a run's merged config is to be written, so that it means what the user's files meant."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from launcher.config.assemble import Assembled
+from launcher.config.values import leaves
+from launcher.plan.included import INCLUDE_WORDS
+from launcher.runs.spec import ConfigFile
+
+_FORMATS = (".yaml", ".yml", ".json", ".toml")
+_Named = tuple[tuple[str, str, str], ...]
+
+
+class ConfigFiles:
+    """Asks the disk once for the sweep."""
+
+    def __init__(self) -> None:
+        self._forms: dict[object, ConfigFile] = {}
+
+    def form(self, assembled: Assembled, style: str, named: _Named, workdir: str) -> ConfigFile:
+        """`named` are the config files that params name: key, as written, and on the host."""
+        files, unquoted = assembled.script_config.files, _unquoted(assembled)
+        if (key := (files, unquoted, style, named, workdir)) not in self._forms:
+            suffixes = {os.path.splitext(file)[1] for file in files}
+            suffix = suffixes.pop() if len(suffixes) == 1 and style != "hydra" else ""
+            suffix = suffix if suffix.lower() in _FORMATS else ".yaml"
+            self._forms[key] = ConfigFile(
+                suffix, unquoted, {} if style == "hydra" else _includes(files, named, workdir)
+            )
+        return self._forms[key]
+
+
+def _unquoted(assembled: Assembled) -> tuple[tuple[str, ...], ...]:
+    """A whole number that an override adds to a map of numbered keys is a number too."""
+    places = assembled.unquoted
+    numbered = {place[:-1] for place in places if place[-1].isdecimal()}
+    if not numbered:
+        return places
+    paths = [(*each.keys[2:], *map(str, keys)) for each in assembled.typed for keys, _ in leaves(each.value)]
+    added = (
+        path[: i + 1] for path in paths for i, name in enumerate(path) if name.isdecimal() and path[:i] in numbered
+    )
+    return (*places, *added)
+
+
+def _includes(files: Sequence[str], named: _Named, workdir: str) -> dict[str, int]:
+    found = {}
+    for key, written, _ in named:
+        is_include = re.search(INCLUDE_WORDS, key, re.I) and "deepspeed" not in key
+        from_workdir = os.path.exists(os.path.join(workdir, written))
+        if not written.startswith(("/", "~")) and (is_include or (written.startswith(".") and not from_workdir)):
+            for index, file in enumerate(files):
+                if os.path.isfile(os.path.join(os.path.dirname(file), written)):
+                    found[written] = index
+    return found
