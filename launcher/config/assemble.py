@@ -1,6 +1,5 @@
 """One point's config, still unresolved: its groups, its overrides in order, and its params over the script configs."""
 
-import contextlib
 import functools
 import os
 import re
@@ -13,13 +12,12 @@ from launcher.config import edit
 from launcher.config.app_choices import AppChoices
 from launcher.config.checkout import fetch_source
 from launcher.config.compose import Composition
-from launcher.config.files import read_map
 from launcher.config.interpolate import Resolver
 from launcher.config.loader import Base
 from launcher.config.mixture import conflicts, with_all_weights, with_unit_weights
 from launcher.config.overrides import Setting
 from launcher.config.resolvers import Unresolved, check_run_values
-from launcher.config.script_files import Place, read_config, typed_keys
+from launcher.config.script_files import Place, WrittenParams, read_config, with_counts, written_params
 from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, merge, section
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Source
@@ -62,10 +60,10 @@ class Assembler:
     def __init__(self, composition: Composition) -> None:
         self.composition = composition
         self._script_configs: dict[str, ScriptConfig] = {}
-        self._typed_keys: dict[str | None, tuple[Place, ...]] = {}
+        self._job_files: dict[str | None, WrittenParams] = {}
         self._sources: dict[str, tuple[Source | None, list[Problem]]] = {}
         self._edited: dict[tuple[int, ...], tuple[tuple[Base, Tree, bool], list[Setting]]] = {}
-        self._declared: dict[tuple[int, int, bool], tuple[Any, Tree, list[Setting]]] = {}
+        self._declared: dict[tuple[int, int, str], tuple[Any, Tree, list[Setting]]] = {}
 
     def assemble(self, settings: Sequence[Setting], problems: list[Problem]) -> Assembled:
         """Raises Refused only if the groups cannot be composed."""
@@ -80,13 +78,14 @@ class Assembler:
         script_config = self._script_config(tree, params, source)
         problems += script_config.problems
         undeclared: list[Problem] = []
-        tree, given = self._with_params(tree, script_config, params, problems, undeclared)
+        job_file = self._job_file(base.choices.get("job"))
+        tree, given = self._with_params(tree, script_config, job_file.params, params, problems, undeclared)
         tree["hydra"] = base.hydra
         if job_name == "script":
             job_name = self._program_name(tree)
         if tree.get("name") is None:
             tree["name"] = Verbatim(job_name)
-        unquoted = script_config.unquoted + self._typed_params(base.choices.get("job"))
+        unquoted = script_config.unquoted + job_file.unquoted
         return Assembled(tree, job_name, script_config, given, is_default, notes, source, params, undeclared, unquoted)
 
     def _apart_from_params(self, settings: list[Setting], problems: list[Problem]) -> tuple[Base, Tree, bool]:
@@ -111,16 +110,10 @@ class Assembler:
             self.composition.context.remember(tree)
         return base, tree, is_default
 
-    def _typed_params(self, job: str | None) -> tuple[Place, ...]:
-        """The keys below `params` in the project's job file that are not text."""
-        if job not in self._typed_keys:
-            file = self.composition.project / "conf" / "job" / f"{job}.yaml"
-            self._typed_keys[job] = ()
-            with contextlib.suppress(Refused):  # a built-in job has no file there
-                places = typed_keys(file, read_map(file))
-                inside = (place[place.index("params") + 1 :] for place in places if "params" in place[:2])
-                self._typed_keys[job] = tuple(inside)
-        return self._typed_keys[job]
+    def _job_file(self, job: str | None) -> WrittenParams:
+        if job not in self._job_files:
+            self._job_files[job] = written_params(self.composition.project / "conf" / "job" / f"{job}.yaml")
+        return self._job_files[job]
 
     def _source(self, tree: Tree, params: Sequence[Setting], problems: list[Problem]) -> Source | None:
         job = section(tree, "job")
@@ -154,6 +147,7 @@ class Assembler:
         self,
         tree: Tree,
         script_config: ScriptConfig,
+        spelled: Tree,
         settings: Sequence[Setting],
         problems: list[Problem],
         undeclared: list[Problem],
@@ -170,10 +164,11 @@ class Assembler:
             is_reference = re.fullmatch(r"\$\{\w[\w.]*\}", own)
             own = {name: f"{own[:-1]}.{name}}}" for name in found} if is_reference else found
         beside = job.get("pass_params") != "config"
-        key = (id(own), id(script_config), beside)
+        key = (id(own), id(script_config), str(job.get("pass_params", "flags")))
         if key not in self._declared:
+            given = with_counts(own, spelled) if key[2] == "flags" else own
             # A dotted name in a job file is a path, as it is on the command line.
-            declared = [Setting("++", f"job.params.{name}", value) for name, value in (own or {}).items()]
+            declared = [Setting("++", f"job.params.{name}", value) for name, value in (given or {}).items()]
             merged = _apply_params(script_config.params, _values(declared, script_config), False, beside, problems)
             if problems or len(self._declared) > _MOST_KEPT:
                 self._declared.clear()

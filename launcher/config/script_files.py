@@ -4,16 +4,45 @@ import datetime
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from launcher.config.files import read_map, read_text, scalar
-from launcher.config.values import MAX_DEPTH, Tree
+from launcher.config.values import MAX_DEPTH, Spelled, Tree, section
 from launcher.runs.problems import Problem, Refused
 
 Place = tuple[str, ...]  # keys from the top; lists are passed through
+
+
+@dataclass(frozen=True)
+class WrittenParams:
+    """What composing a job file loses of its params."""
+
+    params: Tree  # with the spelling of their numbers
+    unquoted: tuple[Place, ...]
+
+
+def written_params(job_file: Path) -> WrittenParams:
+    try:
+        data = read_map(job_file)
+        places = typed_keys(job_file, data)
+    except Refused:  # a built-in job has no file in the project
+        return WrittenParams({}, ())
+    inside = tuple(place[place.index("params") + 1 :] for place in places if "params" in place[:2])
+    return WrittenParams(section(data, "params") or section(section(data, "job"), "params"), inside)
+
+
+def with_counts(node: Any, written: Any) -> Any:
+    """`node`, with its spelling given back to each number that was written like 1e5."""
+    if isinstance(node, dict) and isinstance(written, dict):
+        return {key: with_counts(value, written.get(key)) for key, value in node.items()}
+    if isinstance(node, list) and isinstance(written, list) and len(node) == len(written):
+        return list(map(with_counts, node, written))
+    is_count = isinstance(written, Spelled) and written.may_be_count
+    return written if is_count and isinstance(node, float) and node == written.value else node
 
 
 def read_config(path: Path) -> tuple[Tree, list[Place]]:
