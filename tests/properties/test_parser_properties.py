@@ -253,7 +253,7 @@ def test_sinfo_and_scontrol_read_back(name, limit, megabytes, gpus, comment):
         slurm.Partition(name, (slurm.Shape(2, 8, megabytes << 20, gpus),), limit),
     )
     fields = job.parse_fields(f"JobState=RUNNING Restarts=0 TimeLimit={shown} Comment={comment} JobState=TIMEOUT")
-    assert (job._seconds(fields["TimeLimit"]), job.stop_reason(fields, 0)) == (limit, None)
+    assert (job.parse_time(fields["TimeLimit"]), job.stop_reason(fields, 0)) == (limit, None)
 
 
 _cell = texts("gpu", ":", "_", "-", "+", "(", ")", ",", "1", "COMPLETING", "2025-01-01T00:00:00", "Z", size=3)
