@@ -34,7 +34,7 @@ _FLAGS_WITH_VALUES = ("--results-dir", "--config-dir", "-cd", "--cfg", "-c", "--
                       "--group-by", "--format", "--name", "--endpoint-url", "--to", "--metric", "--mixtures",
                       "--losses", "--predict", "--save", "--suggest", "--html", "--min", "--max", "--mode",
                       "--where", "--ignore", "--index", "--attempt", "--keep", "--converter",
-                      "--shard-size", "--timeout")  # fmt: skip
+                      "--shard-size", "--timeout", "--time-limit")  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):

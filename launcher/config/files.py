@@ -1,7 +1,7 @@
 """Read the user's YAML and JSON files, however they were saved, within fixed limits."""
 
-import codecs
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,15 +12,11 @@ import yaml
 from launcher.config.values import MAX_DEPTH, Keys, Tree, spell
 from launcher.runs.problems import Problem, Refused
 
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it takes an empty file for a damaged one
+
 MAX_BYTES = 10_000_000
 MAX_ALIASED = 100_000
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # YAML 1.1 as OmegaConf reads it, less two traps: 4:00:00 is not 14400 and 0123 is not 83.
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]{0,400}|0x[0-9a-fA-F][0-9a-fA-F_]{0,400}|0b[01][01_]{0,400})")
 _FLOAT = re.compile(r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|[0-9][0-9_]*[eE][-+]?[0-9]+)")
@@ -55,25 +51,25 @@ def read_text(path: Path) -> str:
         _refuse(path, "is over the limit of 10 MB for a config file. Keep data in a file that the job reads itself.")
     try:
         return decode(data)
-    except UnicodeDecodeError:
+    except UnicodeError:
         _refuse(path, "is not text in a known encoding. Save it as UTF-8.")
 
 
 def decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8-sig":
-            raise
-        text = data.decode("cp1252")  # what Windows editors call ANSI
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a\0")
+    """The text, with plain line ends. Raises UnicodeError for what is not text."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and a launch may read no file of the user's
+
+    read = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "windows-1252"])
+    if read.unicode_markup is None or (read.unicode_markup and read.contains_replacement_characters):
+        raise UnicodeError("not text in a known encoding")
+    return read.unicode_markup.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a\0")
 
 
 def read_map(path: Path, keep: Keep = keep_spelling) -> Tree:
-    text = read_text(path)
+    return parse_map(read_text(path), path, keep)
+
+
+def parse_map(text: str, path: Path, keep: Keep) -> Tree:
     data = parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path, keep)
     if not isinstance(data, dict | None):
         _refuse(path, "must hold `key: value` lines, not a list or a lone value. Is a space missing after a colon?")

@@ -16,7 +16,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.files import read_map, read_text
+from launcher.config.files import parse_map, read_text
 from launcher.config.schema import GROUPS, TEXT_KEYS
 from launcher.config.shell import is_shell_line, left_to_shell
 from launcher.config.values import Keys, Tree
@@ -92,9 +92,10 @@ class GroupFiles(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path) or Path(self.path, config_path)
+        text = file.read_text(encoding="utf-8") if self.provider == "main" else read_text(file)
         try:
-            config = OmegaConf.create(_extending_built_in(read_map(file, keep_text), config_path, file))
-            header = self._get_header_dict(read_text(file)[:512])
+            config = OmegaConf.create(_extending_built_in(parse_map(text, file, keep_text), config_path, file))
+            header = self._get_header_dict(text[:512])
         except OmegaConfBaseException as error:
             message = f"{error.full_key} holds a ${{...}} that cannot be read. For a literal ${{, write \\${{."
             raise Refused(Problem(str(file), message)) from None

@@ -13,7 +13,7 @@ from launcher.executors import pool
 from launcher.executors.owners import ask_owner
 from launcher.executors.slurm.submission import Task
 from launcher.runs import records, states
-from launcher.runs.folder import RECORDS, Budget, Code, Launch, Owner, RunFolder
+from launcher.runs.folder import RECORDS, SET_ASIDE, Budget, Code, Launch, Owner, RunFolder
 from launcher.runs.locks import folder_lock
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import read_status
@@ -22,8 +22,6 @@ from launcher.worker.metrics import result_metrics
 
 if TYPE_CHECKING:
     from launcher.executors.slurm.script import Array
-
-SET_ASIDE = ".previous"
 
 
 def dispatch(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Optional
 
-from launcher.control import places, stored
+from launcher.control import places, sharing, stored
 from launcher.control.backfill import backfill
 from launcher.control.decision import ADOPT, LAUNCHING, Decision
 from launcher.control.dispatch import dispatch
@@ -32,6 +32,8 @@ def launch(checked: Checked, *, rerun: bool = False, halt_after: Optional[int] =
         first = checked.runs[batch.indices[0]]
         launched = {decisions[index].status.id: checked.runs[index].name for index in batch.indices}
         places.remember(places.Place(first.results_dir, first.tunnel, launched))
+        above_runs = sorted({os.path.dirname(run_id) for run_id in launched} - {""})
+        call(first.tunnel, sharing.open_to_group, first.results_dir, above_runs)
         if batch.tree and any(decisions[index].action in LAUNCHING for index in batch.indices):
             _store(batch.tree, first.results_dir, first.tunnel)
         indices = [index for index in batch.indices if decisions[index].action in (*LAUNCHING, ADOPT)]

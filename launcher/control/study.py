@@ -1,6 +1,6 @@
 """A sweep whose points another sweeper picks, batch by batch, from the results so far."""
 
-import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Callable, Optional
@@ -105,7 +105,7 @@ def why_no_value(run: RunStatus) -> Optional[str]:
         return f"{run.id} is {run.state}"
     if run.objective not in run.metrics:
         return f"{run.id} reported no {run.objective or 'objective'}"
-    if not isinstance(found, (int, float)) or not math.isfinite(found):
+    if not isinstance(found, (int, float)) or not abs(found) <= sys.float_info.max:
         return f"{run.id} reported a {run.objective} that is not a finite number"
     return None
 

@@ -74,7 +74,7 @@ def json_flaw(path: str) -> Optional[str]:
 
 def _open(path: str) -> TextIO:
     with open(path, "rb") as binary:
-        encoding = "utf-16" if binary.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        encoding = json.detect_encoding(binary.read(4))
     return open(path, encoding=encoding, errors="replace", newline="")
 
 

@@ -148,3 +148,8 @@ def test_a_group_file_may_extend_the_built_in_of_its_name(tmp_path, name):
     (tmp_path / "conf/cluster/pool.yaml").write_text(f"defaults: [{name}]\nslots: 3")
     cluster = Loader(project=tmp_path).load_groups([Setting("", "cluster", "pool")], [])[1].tree["cluster"]
     assert cluster == {"executor": "pool", "slots": 3}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_is_an_empty_map(tmp_path, caplog, encoding):
+    assert (read(tmp_path, "".encode(encoding)), caplog.text) == ({}, "")

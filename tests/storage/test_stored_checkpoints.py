@@ -101,13 +101,15 @@ class Dying:
         if self.steps < 0:
             raise StoreError("the machine is gone")
 
-    def upload(self, files, seal, progress=None):
+    def upload(self, files, seal, progress=None, delete=()):
         digests = {}
         for key, path in files.items():
             self.step()
             self.store.upload({key: path}, lambda one: digests.update(one) or {})
         self.step()
-        self.store.write(seal(digests))
+        small = seal(digests)
+        self.store.write(small)
+        self.delete([key for key in delete if key not in {*files, *small}])
 
     def delete(self, keys):
         for key in keys:

@@ -109,7 +109,7 @@ def _records(path: str) -> list[tuple[int, list[str]]]:
         text = decode(data)
     except OSError as error:
         _refuse(path, f"cannot be read: {error.strerror}.")
-    except UnicodeDecodeError:
+    except UnicodeError:
         _refuse(path, "is not text in a known encoding. Save it as CSV in UTF-8.")
     declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)
     # The comma comes last, since it may be the decimal mark.
