@@ -23,6 +23,7 @@ from launcher.storage.transfer import push_folder
 from launcher.worker import other_files
 from launcher.worker.checkpoint_sync import CheckpointSync
 from launcher.worker.record_sync import RecordSync
+from launcher.worker.result_sync import ResultSync
 from launcher.worker.resume import newest_checkpoint
 from launcher.worker.values import checkpoint_dir
 
@@ -47,6 +48,7 @@ class Sync:
         self._current, self._say, self._kept = current, say, folder.own("kept")
         self._store = open_store(spec.storage.uri or self._kept, spec.storage.endpoint_url)
         self._record = RecordSync(spec, folder, launch, current(), self._store) if spec.storage.uri else None
+        self._results = ResultSync(spec, folder, self._store, self._record.prefix) if self._record else None
         prefix = f"{self._record.prefix}/checkpoints" if self._record else "checkpoints"
         self._checkpoints = CheckpointSync(spec, folder, self._store, prefix, say)
         self._job_ended, self._closed = threading.Event(), threading.Event()
@@ -65,6 +67,8 @@ class Sync:
             with contextlib.suppress(StoreError):  # many keys may write, but not list unfinished uploads
                 self._store.abort_uploads(self._record.prefix)
             self._record.restore_metrics()
+        if self._results:
+            self._results.restore()
         was_empty = not any(other_files.other_files(self._directory)[0])
         fetched = self._checkpoints.restore()
         if self._record and (fetched or was_empty):
@@ -114,6 +118,8 @@ class Sync:
             self._uploader.join(None if completed else _LOOK_S)
         self._check_hold()
         self._checkpoints.prune()
+        if self._results:
+            self._results.send_all()
         torn = [] if completed else newest_checkpoint(self._spec, self._folder)[1]
         names, odd = other_files.other_files(self._directory, {name for one in (*found, *torn) for name in one.members})
         names = names if completed else other_files.lasting(names)
@@ -161,13 +167,16 @@ class Sync:
 
         def small() -> Mapping[str, bytes]:
             go_on()
-            return self._record.files_and_record(self._metrics()) if self._record else {}
+            if not (self._record and self._results):
+                return {}
+            return {**self._results.changed(), **self._record.files_and_record(self._metrics())}
 
         self._sending = checkpoint
         try:
             if not self._job_ended.is_set():
                 self._check_hold()
-                self._checkpoints.send(checkpoint, small, go_on)
+                if self._checkpoints.send(checkpoint, small, go_on) and self._results:
+                    self._results.mark_sent()
         finally:
             self._sending = None
 

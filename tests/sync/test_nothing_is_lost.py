@@ -136,3 +136,24 @@ def test_a_long_history_is_sent_in_pieces_and_comes_back_whole(tmp_path):
     assert max(sizes[1:]) < 2000
     RecordSync(*a_run(tmp_path, "new"), store).restore_metrics()
     assert (tmp_path / "new/.launcher/metrics.jsonl").read_text() == row * 50_002
+
+
+@pytest.mark.parametrize("ends", [True, False], ids=["stopped", "machine lost"])
+def test_result_files_follow_a_run_to_an_empty_disk(project, ends):
+    store, copy = project.dir.parent / "store", project.dir.parent / "copy"
+    stored = f"{store}/*/*/1/checkpoints/*manifest.json {store}/*/*/1/metrics-from/csv/0.csv"
+    copy_while_live = f"until ls {stored}; do sleep 0.1; done; cp -a {store} {copy}"
+    script = f"""
+        cd "$LAUNCHER_RUN_DIR"; mkdir -p csv
+        if [ -n "$LAUNCHER_RESUME_FROM" ]; then printf 'step,loss\\n2,1\\n' >csv/1.csv; exit; fi
+        printf 'step,loss\\n1,4\\n' >csv/0.csv; echo saved >checkpoints/step_1.pt
+        {"" if ends else copy_while_live}
+        exit 75
+    """
+    job = project.job(script, suffix=".sh", metrics_from=["csv/*.csv"], max_runtime="1m")
+    project.run(job, f"storage.uri={store}", code=1)
+    shutil.rmtree(project.dir / "runs")
+    project.run(job, f"storage.uri={store if ends else copy}", "storage.take_over=true")
+    (path,) = (store if ends else copy).glob("train/*/1/curves.json")
+    (curve,) = json.loads(path.read_text())["curves"]
+    assert (curve["steps"], curve["values"]) == ([1, 2], [4, 1])
