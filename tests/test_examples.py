@@ -1,5 +1,6 @@
-"""The examples, launched as docs/examples.md says."""
+"""The examples, on the real libraries: each is started, stopped, and resumed on an empty disk."""
 
+import csv
 import importlib.util
 import json
 import os
@@ -10,11 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import needs_hydra_main
+from harness import needs_hydra_main, until
 
 ROOT = Path(__file__).parents[1]
-# Ends an attempt as interrupted however fast it runs, so that the next launch resumes.
-UNFINISHED = "job.complete_when.file=never-written"
+MORE_STEPS = 10
 
 
 def needs(package):
@@ -22,57 +22,83 @@ def needs(package):
 
 
 @pytest.fixture
-def launch_example(tmp_path):
-    project = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("runs"))
-    env = os.environ | {"LAUNCHER_LEASE_DIR": str(tmp_path / "leases"), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-
-    def launch(*overrides, exit_code=0):
-        command = [sys.executable, "-m", "launcher", *overrides, f"results_dir={tmp_path / 'results'}", "--json"]
-        done = subprocess.run(command, cwd=project, env=env, text=True, capture_output=True)
-        assert done.returncode == exit_code, done.stdout + done.stderr
-        return json.loads(done.stdout)
-
-    return launch
+def examples(project, tmp_path):
+    made_by_users = shutil.ignore_patterns("runs", ".launcher", "tiny")
+    shutil.copytree(ROOT / "examples", project.dir, ignore=made_by_users, dirs_exist_ok=True)
+    path = os.pathsep.join([os.path.dirname(sys.executable), project.env["PATH"]])
+    project.env.update(PATH=path, HF_HOME=str(tmp_path / "hf"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    return project
 
 
-@needs("torch")
-def test_nanogpt_resumes_from_its_one_file(launch_example):
-    job = ("job=nanogpt", "job.params.max_iters=60")
-    [first] = launch_example(*job, UNFINISHED, exit_code=1)
-    assert "--init_from=resume" not in first["command"]
-    assert first["metrics"]["step"] == 60 and first["metrics"]["val_loss"] < 4  # chance is 5.5
-    assert os.listdir(Path(first["dir"], "out")) == ["ckpt.pt"]
+def stop_and_resume(project, *overrides, steps_key="max_steps"):
+    """Returns the step that the store held after the stop, the resumed run, and the run's folder in the store."""
+    store = project.dir.parent / "store"
+    # The first attempt never ends by itself and the second soon does, however fast the machine is.
+    command = [*overrides, f"storage.uri={store}", f"job.identity.exclude=[{steps_key}]"]
+    first = project.start(*command, f"job.params.{steps_key}=1000000", "--json")
+    saves = ("runs/*/*/checkpoints/*.ckpt", "runs/*/*/output/checkpoint-*/trainer_state.json")
+    until(lambda: first.poll() is not None or any(any(project.dir.glob(save)) for save in saves), timeout=200)
+    assert first.poll() is None, first.communicate()
+    project.run("cancel", project.status()[0]["id"])
+    [stopped] = json.loads(first.communicate()[0])
+    assert stopped["state"] == "cancelled"
+    saved = max(one["step"] for one in project.json("checkpoints", "list", store) if one["state"] == "complete")
 
-    [second] = launch_example(*job)
-    assert (second["state"], second["attempt_count"]) == ("completed", 2)
-    assert "--init_from=resume" in second["command"]
+    shutil.rmtree(project.dir / "runs")
+    [run] = project.json(*command, f"job.params.{steps_key}={saved + MORE_STEPS}")
+    assert (run["id"], run["state"]) == (stopped["id"], "completed")
+    [stored] = store.glob("*/*/1")
+    return saved, run, stored
+
+
+def assert_the_trainer_went_on(saved, run, stored):
+    """With a loss for every step, the log shows how many steps the last attempt took."""
+    assert Path(run["log"]).read_text().count("{'loss':") == MORE_STEPS
+    state = json.loads((stored / f"checkpoints/checkpoint-{saved + MORE_STEPS}/trainer_state.json").read_text())
+    assert [row["step"] for row in state["log_history"] if "loss" in row][-1] == saved + MORE_STEPS
+    final = (stored / "files/model.safetensors").read_bytes()
+    assert final == (stored / f"checkpoints/checkpoint-{saved + MORE_STEPS}/model.safetensors").read_bytes()
+    assert run["metrics"]["loss"] < 5.5  # chance
 
 
 @needs("transformers")
-def test_hf_trainer_resumes_from_its_newest_complete_checkpoint(launch_example):
-    job = ("job=hf_trainer", "job.params.max_steps=20", "job.params.save_steps=10")
-    [first] = launch_example(*job, UNFINISHED, exit_code=1)
-    output = Path(first["dir"], "output")
-    (output / "checkpoint-20/trainer_state.json").unlink()
-
-    [second] = launch_example(*job)
-    assert second["state"] == "completed"
-    assert str(output / "checkpoint-10") in second["command"]
-    assert second["metrics"]["eval_loss"] == pytest.approx(first["metrics"]["eval_loss"], abs=1e-3)
-    assert second["metrics"]["loss"] < 5
+@pytest.mark.parametrize("job", ["hf_trainer", "accelerate"])
+def test_the_trainer_saves_at_the_signal_and_goes_on(examples, job):
+    saved, run, stored = stop_and_resume(
+        examples, f"job={job}", "job.params.logging_steps=1", "job.params.save_steps=20"
+    )
+    assert_the_trainer_went_on(saved, run, stored)
+    assert (stored / "logs/1.log").read_text().count("{'loss':") - saved in (0, 1)  # 1 if it saved within a step
+    assert run["metrics"]["eval_loss"] < 5
 
 
+@needs("trl")
+def test_trl_sft_goes_on_from_its_last_checkpoint(examples):
+    subprocess.run([sys.executable, "trl_sft/prepare.py"], cwd=examples.dir, env=examples.env, check=True)
+    overrides = ("job=trl_sft", "job.params.logging_steps=1", "job.params.save_steps=10")
+    assert_the_trainer_went_on(*stop_and_resume(examples, *overrides))
+
+
+@needs("lightning")
 @needs_hydra_main
-def test_hydra_app_gets_params_and_its_own_groups(launch_example, tmp_path):
-    runs = launch_example(
-        "job=hydra_app", "-m", "job.params.data.slope=2,5", "job.args.optimizer=optimizer=momentum",
-        "+job.params.optimizer.lr=0.1",
-    )  # fmt: skip
-    assert sorted(run["metrics"]["slope"] for run in runs) == pytest.approx([2, 5], abs=0.1)
-    assert {(run["metrics"]["lr"], run["metrics"]["momentum"]) for run in runs} == {(0.1, 0.8)}
-    assert not (tmp_path / "examples/outputs").exists()
+def test_lightning_gets_its_groups_and_params_and_goes_on(examples):
+    import torch
+
+    groups = ("job.params.optimizer=sgd", "job.params.optimizer.momentum=0.5")
+    overrides = ("job=lightning", *groups, "job.params.trainer.log_every_n_steps=1")
+    saved, run, stored = stop_and_resume(examples, *overrides, steps_key="trainer.max_steps")
+    assert "SIGTERMException" in (stored / "logs/1.log").read_text()  # in the line that reports its save
+    with open(Path(run["dir"], "csv/version_1/metrics.csv")) as file:
+        assert len([row for row in csv.DictReader(file) if row["loss"]]) == MORE_STEPS
+    curves = json.loads((stored / "curves.json").read_text())["curves"]
+    assert [curve["steps"][0] for curve in curves if curve["metric"] == "loss"] == [0]  # from the first disk
+    assert torch.load(stored / "checkpoints/final.ckpt")["global_step"] == saved + MORE_STEPS
+    [newest] = Path(run["dir"]).glob(f"checkpoints/*step={saved}.ckpt")
+    assert torch.load(newest)["optimizer_states"][0]["param_groups"][0]["momentum"] == 0.5
+    assert run["metrics"]["loss"] < 0.5
+    assert not (examples.dir / "outputs").exists()
 
 
 def test_the_docs_show_the_job_files_as_they_are():
-    shown = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
+    shown = re.findall(r"```yaml\n(?!# conf/)(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
     assert sorted(shown) == sorted(path.read_text() for path in ROOT.glob("examples/conf/job/*.yaml"))

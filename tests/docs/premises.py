@@ -17,6 +17,11 @@ CONVERTER = """
     output.mkdir(exist_ok=True)
     shutil.copyfile({weights!r}, output / "model.safetensors")
 """
+TEMPLATE = """
+    defaults: [_self_, {logger: null}]
+    ckpt_path: null
+    callbacks: {model_checkpoint: {save_top_k: 1}}
+"""
 ZERO = "tests/data/zero/stage2-fp32"
 QUICK = ("job=pretrain", "job.module=train", "job.distributed=none")
 
@@ -40,7 +45,16 @@ def an_app(reader):
 
 
 def the_examples(reader):
+    """The example project, and of each public trainer the files that its recipe names."""
     reader.copy("examples", "examples")
+    for name in ("model/config.json", "data/train.jsonl"):
+        reader.project.write(f"examples/trl_sft/tiny/{name}", "{}")
+    for name in ("config/train_shakespeare_char.py", "src/train.py", "litgpt/__main__.py"):
+        reader.project.write(name, "")
+    reader.project.write("configs/train.yaml", TEMPLATE)
+    reader.project.write("configs/logger/csv.yaml", "csv: {}")
+    reader.project.write("config_hub/pretrain/debug.yaml", "out_dir: out\nlogger_name: tensorboard")
+    (reader.disk / "data/images").mkdir()
 
 
 def the_real_trainer(reader):

@@ -25,6 +25,7 @@ NOT_RUN = {
     r'(eval "\$\()?bash scripts/rig/': "it starts system services; .ci/run does that",
     r"pip install ": "it needs a package index; tests/test_packaging.py tries the wheel",
     r"ssh mycluster apptainer pull ": "it is not our command, and needs a registry",
+    r"python trl_sft/prepare\.py$": "it imports torch; tests/test_examples.py runs it",
     r"export HF_TOKEN=": "the loopback Hub's token is exported already",
 }
 # The parts of the rig without which a step is only parsed and composed.
@@ -35,7 +36,7 @@ NEEDS = {
     "ssh": r"ssh_tunnel|cluster=mycluster|launcher (logs -f|results|fetch) train",
 }
 # Too long to run here. tests/test_examples.py and tests/convert run the same jobs for real.
-DRY = r"job=(nanogpt|hf_trainer|convert)\b"
+DRY = r"job=(hf_trainer|accelerate|trl_sft|lightning|convert)\b"
 LAUNCHER = re.compile(r"^(\.\./)?scripts/launch(?= )|^launcher\b")
 OPTUNA = Path(sys.prefix, "optuna-plugin")  # where scripts/make_venv.py puts it
 # Whatever could lead to another machine is shadowed, unless the rig stands behind it.
@@ -212,9 +213,10 @@ class Reader:
 
 def _lacks_a_package(line):
     packages = {
-        r"^checkpoints convert|job=(nanogpt|hf_trainer|convert)": "torch",
+        r"^checkpoints convert|job=(hf_trainer|lightning|convert)": "torch",
+        r"job=accelerate": "accelerate",
+        r"job=trl_sft": "trl",
         r"^mixture fit|mixture=best": "scipy",
     }
     lacks = any(re.search(sign, line) and not installed(package) for sign, package in packages.items())
-    is_broken_app = "job=hydra_app" in line and sys.version_info >= (3, 14)
-    return lacks or is_broken_app or ("hydra/sweeper=optuna" in line and not OPTUNA.is_dir())
+    return lacks or ("hydra/sweeper=optuna" in line and not OPTUNA.is_dir())

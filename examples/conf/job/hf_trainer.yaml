@@ -8,6 +8,7 @@ params:
   logging_steps: 10
   save_steps: 50
   save_total_limit: 2
+  enable_jit_checkpoint: true  # save at the stop signal; transformers 4 has no such field
   report_to: none
   disable_tqdm: true
 
@@ -15,6 +16,7 @@ checkpoints: {dir: output, layout: hf}
 resume_args: [--resume_from_checkpoint, "${run:resume_from}"]
 
 metrics:
-  loss: "'loss': '?([0-9.e+-]+)"
+  epoch: "'epoch': '?([^'}]+)"
+  loss: "'loss': '?([^',]+)"
 metrics_from: [output/all_results.json]
 objective: {metric: eval_loss, mode: min}

@@ -1,2 +1,0 @@
-lr: 0.1
-momentum: 0.0
