@@ -25,7 +25,7 @@ NOT_RUN = {
     r'(eval "\$\()?bash scripts/rig/': "it starts system services; .ci/run does that",
     r"pip install ": "it needs a package index; tests/test_packaging.py tries the wheel",
     r"ssh mycluster apptainer pull ": "it is not our command, and needs a registry",
-    r"python trl_sft/prepare\.py$": "it imports torch; tests/test_examples.py runs it",
+    r"python trl_sft/prepare\.py$": "it needs the torch extra; tests/test_examples.py runs it",
     r"export HF_TOKEN=": "the loopback Hub's token is exported already",
 }
 # The parts of the rig without which a step is only parsed and composed.
