@@ -90,8 +90,10 @@ def _stop(seen: Rehearsal) -> Iterator[Line]:
         text = f"The job exited after {told}, but {sight.torn}. Check job.stop_signal and job.checkpoints.layout."
         yield Line("signal", Verdict.WARNING, text)
     else:
-        fix = "Save often, or set job.stop_signal to a signal at which it saves."
-        text = f"The job did not save after {told}, so a stop redoes the work since its last checkpoint. {fix}"
+        fix = "Have it save often. If it saves at some signal, name that in job.stop_signal."
+        text = (
+            f"The job did not save when it was told to stop, so a stop redoes the work since its last checkpoint. {fix}"
+        )
         yield Line("signal", Verdict.WARNING, text)
 
 
@@ -120,7 +122,9 @@ def _resume(seen: Rehearsal, resumed: Act) -> Iterator[Line]:
 def _step(stopped: Act, resumed: Act) -> Line:
     verdict, has_steps = went_on(stopped, resumed), None not in (stopped.last_step, resumed.first_step)
     steps = (
-        f" It stopped at step {stopped.last_step:.0f}, and came back at {resumed.first_step:.0f}." if has_steps else ""
+        f" It stopped at {stopped.counter} {stopped.last_step:.10g}, and came back at {resumed.first_step:.10g}."
+        if has_steps
+        else ""
     )
     if verdict:
         return Line("step", Verdict.OK, f"The job went on.{steps}")

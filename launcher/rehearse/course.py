@@ -35,12 +35,18 @@ class Act:
     ran_out: bool = False  # of the rehearsal's time
 
     @property
+    def counter(self) -> str:
+        """What the job counts its progress in."""
+        return "epoch" if self.sight.attempt and self.sight.attempt.first.keys() == {"epoch"} else "step"
+
+    @property
     def first_step(self) -> float | None:
-        return self.sight.attempt.first_step if self.sight.attempt else None
+        return self.sight.attempt.first.get(self.counter) if self.sight.attempt else None
 
     @property
     def last_step(self) -> float | None:
-        return step_of(self.sight.attempt.metrics) if self.sight.attempt and self.first_step is not None else None
+        metrics = self.sight.attempt.metrics if self.sight.attempt and self.first_step is not None else {}
+        return step_of({"step": metrics.get("epoch")} if self.counter == "epoch" else metrics)
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,8 @@ class _Director:
             return True
         reported = {**stopped.run.metrics, **act.run.metrics}
         is_past = (act.last_step or 0) > (stopped.last_step or 0) and set(wanted_metrics(self._spec)) <= set(reported)
-        return is_past or _has_new_save(stopped, act)
+        lacks_step = stopped.first_step is not None and act.first_step is None  # some save again as they resume
+        return is_past or (_has_new_save(stopped, act) and not lacks_step)
 
 
 def wanted_metrics(spec: RunSpec) -> list[str]:
@@ -155,7 +162,12 @@ def wanted_metrics(spec: RunSpec) -> list[str]:
 def went_on(stopped: Act, resumed: Act) -> bool | None:
     """Whether the job continued instead of starting again, by its steps or else its checkpoints. None if unknown."""
     first, again, old, new = stopped.first_step, resumed.first_step, stopped.sight.save, resumed.sight.save
-    if first is not None and again is not None and (again > first or (stopped.last_step or 0) > first):
+    if (
+        first is not None
+        and again is not None
+        and stopped.counter == resumed.counter
+        and (again > first or (stopped.last_step or 0) > first)
+    ):
         return again > first
     if old and new and old.number is not None and new.number is not None and _has_new_save(stopped, resumed):
         return new.number > old.number and not resumed.sight.rewrote_older
@@ -167,7 +179,8 @@ def _has_saved(act: Act) -> bool:
     save, first = act.sight.save, act.first_step
     if not save or first is None:
         return bool(save)
-    return (save.number if save.number is not None and save.counts_steps else act.last_step or 0) > first
+    is_comparable = save.counts_steps and act.counter == "step"
+    return (save.number if save.number is not None and is_comparable else act.last_step or 0) > first
 
 
 def _has_new_save(stopped: Act, resumed: Act) -> bool:

@@ -97,7 +97,7 @@ class Attempt:
     halvings: int = 0  # of the batch size
     resumed_from: Optional[str] = None
     metrics: dict[str, Any] = field(default_factory=dict)  # the last value of each, over all attempts
-    first_step: Optional[float] = None  # that this attempt reported
+    first: dict[str, float] = field(default_factory=dict)  # the step and the epoch that it first reported
 
 
 @dataclass(frozen=True)

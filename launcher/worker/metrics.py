@@ -26,8 +26,8 @@ HISTORIES = ("metrics.jsonl", LOG_METRICS)
 class Metrics:
     def __init__(self, reporting: Reporting, folder: RunFolder, values: Values, *, labelled: bool = False) -> None:
         self.latest: Row = {}  # of this attempt
-        self.first_step: Optional[float] = None
-        self._has_stepped = False
+        self.first: dict[str, float] = {}  # the step and the epoch at which this attempt began to report
+        self._earlier_results = _counters(result_metrics(reporting, folder.path))
         self.log_says_complete = False
         self._folder = folder
         self._scanner = LogScanner(reporting.metrics, labelled=labelled)
@@ -65,20 +65,15 @@ class Metrics:
             began = time.monotonic()
             results = result_metrics(self._reporting, self._folder.path)
             self.latest.update(results)
-            self._note_step(results)
+            if (counters := _counters(results)) != self._earlier_results:  # until then, they are an earlier attempt's
+                self.first = {**counters, **{name: min(at, counters.get(name, at)) for name, at in self.first.items()}}
             self._next_files = began + max(2.0, 200 * (time.monotonic() - began))  # large files are read rarely
         return self._offset != before
 
     def _take(self, row: Row) -> None:
         self.latest.update(row)
-        self._has_stepped = self._has_stepped or self._note_step(row)
-
-    def _note_step(self, row: Row) -> bool:
-        """A result file shows an earlier attempt's step until this one writes to it, so the lowest counts."""
-        step = step_of(row)
-        if step is not None and (self.first_step is None or step < self.first_step):
-            self.first_step = step
-        return step is not None
+        if "step" not in self.first:
+            self.first = {**_counters(row), **self.first}
 
     def _read_metrics_file(self, final: bool) -> None:
         size = os.stat(self._path).st_size
@@ -92,6 +87,11 @@ class Metrics:
                 self._offset += len(line)
                 for row in json_rows(line):
                     self._take(row)
+
+
+def _counters(row: Row) -> dict[str, float]:
+    counters = {"step": step_of(row), "epoch": row.get("epoch")}
+    return {name: value for name, value in counters.items() if isinstance(value, (int, float))}
 
 
 def json_lines(rows: list[Row]) -> str:

@@ -183,9 +183,9 @@ class Running:
         return replace(self.record, state=state, cause=cause, detail=detail)
 
     def _note_first_step(self) -> None:
-        if self.metrics.first_step != self.record.first_step:
-            self.record = replace(self.record, first_step=self.metrics.first_step)
-            self._warn(self._fall(self.metrics.first_step))
+        if self.metrics.first != self.record.first:
+            self.record = replace(self.record, first=self.metrics.first)
+            self._warn(self._fall(self.metrics.first.get("step")))
 
     def _warn(self, warning: Optional[str]) -> None:
         """Say it once, in the log and in `status`."""
