@@ -10,12 +10,16 @@ from hydra.plugins.launcher import Launcher
 class Local(Launcher):
     """Runs one job at a time on this machine."""
 
+    executor = "local"
+
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.session = task_function
 
-    def submit(self, plan: Any) -> Any:
-        """What our sweeper calls, with the whole sweep already planned."""
-        return self.session.carry_out(plan, False)
+    def submit(self, order: Any) -> Any:
+        """Hand runs that are planned and checked to this launcher's executor."""
+        from launcher.host.submit import dispatch
+
+        return dispatch(self.executor, order)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         """What other sweepers call. Each job's return value is its job.objective."""
@@ -35,6 +39,10 @@ class Local(Launcher):
 class Pool(Local):
     """Runs as many jobs at once as this machine's GPUs, or CPUs, have room for."""
 
+    executor = "pool"
+
 
 class Slurm(Local):
     """Submits jobs to Slurm, as arrays of those that ask for the same."""
+
+    executor = "slurm"

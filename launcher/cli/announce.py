@@ -9,6 +9,7 @@ from launcher.cli.outcome import as_json, output, print_json
 from launcher.control import decision as actions
 from launcher.control.decision import Decision
 from launcher.control.projection import Projection
+from launcher.executors import registry
 from launcher.runs import states
 from launcher.runs.cost import money
 
@@ -32,9 +33,14 @@ def announce(decisions: list[Decision], out: TextIO) -> None:
     print(f"{text.count(len(decisions), 'run')} in {where}: {_counts(decisions)}.", file=out)
     _print_notes(decisions, out)
     sent = [decision.status for decision in decisions if decision.action in actions.LAUNCHING]
-    jobs = Counter(run.slurm_job_id.partition("_")[0] for run in sent if run.slurm_job_id)
-    for job, number in jobs.items():
-        print(f"Submitted Slurm job {job}{f' ({number} runs)' if number > 1 else ''}.", file=out)
+    jobs = Counter((run.executor, run.job_id.partition("_")[0]) for run in sent if run.job_id)
+    for (executor, job), number in jobs.items():
+        noun = registry.executor(executor).traits.job_noun
+        print(f"Submitted {noun} {job}{f' ({number} runs)' if number > 1 else ''}.", file=out)
+    if held := sum(bool(run.awaited_sweep) for run in sent):
+        print(
+            f"The site's submit limit holds back {text.count(held, 'run')}; the others send them as they end.", file=out
+        )
     for detail, number in Counter(run.detail for run in sent if run.state == states.INTERRUPTED).items():
         print(f"{text.count(number, 'run')} {detail}. The same command sends what is missing.", file=out)
     out.flush()

@@ -43,31 +43,19 @@ def main() -> None:
 
 def _sweep(overrides: list[str], config_dirs: list[str], multirun: bool, rerun: bool, dry_run: bool) -> list[Json]:
     from launcher.config.compose import compose  # the other questions need no Hydra
-    from launcher.control import launching
-    from launcher.control.session import Machines, Session
-    from launcher.plan.sweep import Plan
+    from launcher.control.launch import Request, launch
 
-    machines, answers = Machines(), []
-
-    def carry_out(plan: Plan, wait: bool) -> list[RunStatus]:
-        checked = machines.check(plan, rerun=rerun, with_commands=dry_run)
-        if checked.problems:
-            raise Refused(*checked.problems)
-        if dry_run:
-            decisions = [checked.decisions[index] for index in range(len(checked.runs))]
-        else:
-            decisions = launching.launch(checked, rerun=rerun, halt_after=plan.halt_after)
-        runs = [decision.status for decision in decisions]
-        if wait:
-            _follow(runs)
-        for run, decision in zip(runs, decisions, strict=True):
-            answers.append(_answer(run, decision, checked.notes, exists=bool(run.launch) or not dry_run))
-        return runs
-
-    session = Session(compose(overrides, multirun=multirun, config_dirs=config_dirs), carry_out, machines)
-    session.sweep(dry_run=dry_run)
-    for answer in answers if session.study.stopped else ():
-        answer["notes"].append(f"the study stopped early: {session.study.stopped}")
+    composition = compose(overrides, multirun=multirun, config_dirs=config_dirs)
+    request, answers = Request(composition, rerun=rerun, dry_run=dry_run), []
+    for launched in launch(request):
+        if launched.interrupts:
+            raise KeyboardInterrupt
+        if launched.is_awaited:
+            _follow(launched.runs)
+        for run, decision in zip(launched.runs, launched.decisions, strict=True):
+            answers.append(_answer(run, decision, launched.checked.notes, exists=bool(run.launch) or not dry_run))
+    for answer in answers if request.study.stopped else ():
+        answer["notes"].append(f"the study stopped early: {request.study.stopped}")
     return answers
 
 

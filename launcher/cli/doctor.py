@@ -7,7 +7,8 @@ from importlib import metadata
 from launcher.cli import text
 from launcher.cli.arguments import REFUSED, Parser, add_overrides, command_parser
 from launcher.config.compose import compose
-from launcher.control.session import Machines
+from launcher.control.machines import Machines
+from launcher.control.preflight import preflight
 from launcher.hardware.facts import Machine
 from launcher.plan.sweep import plan_sweep
 from launcher.runs.problems import Refused
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
     try:
         composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
         plan = plan_sweep(composition, look=machines.look)
-        checked = machines.check(plan)
+        checked = preflight(plan, machines.only)
         verdict = Refused(*checked.problems, total_runs=plan.total) if checked.problems else None
     except Refused as refusal:
         verdict = refusal

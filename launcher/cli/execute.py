@@ -1,11 +1,8 @@
-"""The second half of every launching command: refuse, show or start, then follow."""
+"""Show a launch as it goes: what it found and did, and then its runs."""
 
 import argparse
-import contextlib
-import signal
 import sys
 import time
-from collections.abc import Iterator
 from typing import TextIO
 
 from launcher.cli.announce import announce, show_dry_run, show_projection
@@ -13,11 +10,12 @@ from launcher.cli.outcome import output
 from launcher.cli.summary import print_summary
 from launcher.cli.views import view
 from launcher.control import decision as actions
-from launcher.control import launching, stored
+from launcher.control import stored
 from launcher.control.follow import follow, hurry
-from launcher.control.preflight import Checked
+from launcher.control.launch import Launched
+from launcher.executors import registry
 from launcher.runs import states
-from launcher.runs.problems import Refused
+from launcher.runs.process import counted_interrupts
 from launcher.runs.status import RunStatus
 
 
@@ -28,39 +26,31 @@ class Interrupted(KeyboardInterrupt):
         self.runs = runs
 
 
-def execute(
-    checked: Checked,
-    flags: argparse.Namespace,
-    *,
-    total: int,
-    halt_after: int | None = None,
-    wait: bool = False,
-    stream: bool = False,
-) -> list[RunStatus]:
-    if checked.problems:
-        raise Refused(*checked.problems, total_runs=total)
-    out = output(flags)
+def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, stream: bool = False) -> list[RunStatus]:
+    """Follows the runs if the flags or their executor call for that. Returns them as they then stand."""
+    checked, runs, out, began = launched.checked, launched.runs, output(flags), time.monotonic()
     for note in checked.notes:
         print(f"note: {note}", file=out)
     if flags.dry_run:
-        show_dry_run([checked.decisions[index] for index in range(len(checked.runs))], checked.scripts, flags)
+        scripts = [each.text for batch in checked.batches for each in batch.rendered.submissions if each.text]
+        show_dry_run(launched.decisions, scripts, flags)
         show_projection(checked.projection, out)
         return []
-    began = time.monotonic()
-    with _counted_interrupts() as interrupts:
-        decisions = launching.launch(checked, rerun=getattr(flags, "rerun", False), halt_after=halt_after)
-        runs = [decision.status for decision in decisions]
-        ours = [index for index, decision in enumerate(decisions) if decision.action in actions.LAUNCHING]
-        announce(decisions, out)
+    with counted_interrupts(hurry) as interrupts:
+        interrupts += [0] * launched.interrupts
+        ours = [index for index, decision in enumerate(launched.decisions) if decision.action in actions.LAUNCHING]
+        announce(launched.decisions, out)
         live = [run for run in runs if run.state in states.LIVE and not run.elsewhere]
-        queued = all(spec.slurm for spec in checked.runs)
+        traits = [registry.executor(name).traits for name in {spec.cluster.executor for spec in checked.runs}]
+        detach = flags.detach or (all(each.is_scheduler for each in traits) and not flags.wait)
         if not live:
             unconfirmed = "No run is known to be queued. Look with `launcher status`; repeating the command is safe."
             print(unconfirmed if ours else "Nothing to start.", file=out)
-        elif (flags.detach or (queued and not flags.wait)) and not (wait or interrupts):
+        elif detach and not (wait or launched.is_awaited or interrupts):
             print("Follow with `launcher status`, `launcher wait` or `launcher logs -f RUN`.", file=out)
         else:
-            _follow(runs, ours, interrupts, out, stream or all(run.executor == "local" for run in live))
+            is_serial = all(registry.executor(run.executor or registry.DEFAULT).traits.is_serial for run in live)
+            _follow(runs, ours, interrupts, out, stream or is_serial)
             print_summary(runs, time.monotonic() - began, out)
     if interrupts:
         raise Interrupted(runs)
@@ -81,18 +71,3 @@ def _follow(runs: list[RunStatus], ours: list[int], interrupts: list[int], out: 
             # Runs that another command started are not ours to stop.
             if handled > 2 or (handled and not any(runs[index].state in states.LIVE for index in ours)):
                 break
-
-
-@contextlib.contextmanager
-def _counted_interrupts() -> Iterator[list[int]]:
-    interrupts: list[int] = []
-
-    def count(number: int, _: object) -> None:
-        interrupts.append(number)
-        hurry()
-
-    before = signal.signal(signal.SIGINT, count)
-    try:
-        yield interrupts
-    finally:
-        signal.signal(signal.SIGINT, before)

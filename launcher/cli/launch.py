@@ -7,14 +7,13 @@ from typing import TextIO
 
 from launcher.cli import text
 from launcher.cli.arguments import COMMANDS, INCOMPLETE, launch_parser
-from launcher.cli.execute import Interrupted, execute
+from launcher.cli.execute import Interrupted, show
 from launcher.cli.outcome import finish, latest, output
 from launcher.config import hydra_flags
-from launcher.config.compose import Composition, compose
-from launcher.control.session import Machines, Session
+from launcher.config.compose import compose
+from launcher.control.launch import Request, launch
 from launcher.control.study import Study, value
-from launcher.executors import pool
-from launcher.plan.sweep import Plan
+from launcher.executors import registry
 from launcher.runs.status import RunStatus
 
 _EXAMPLES = """examples:
@@ -40,38 +39,32 @@ def main(argv: list[str]) -> int:
     else:
         if (flags.package or flags.resolve) and not flags.cfg:
             parser.error("--package and --resolve go with --cfg")
-        with contextlib.nullcontext() if flags.dry_run or flags.cfg or flags.info else pool.spare_dispatcher():
+        only_shows = flags.dry_run or flags.cfg or flags.info
+        with contextlib.nullcontext() if only_shows else registry.executor(registry.DEFAULT).warmed_up():
             composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
             if flags.cfg:
                 _print(hydra_flags.show_cfg(composition, flags.cfg, flags.package, flags.resolve))
             elif flags.info:
                 _print(hydra_flags.show_info(composition, flags.info))
             else:
-                return sweep(composition, flags, Machines())
+                return sweep(Request(composition, rerun=flags.rerun, dry_run=flags.dry_run, detach=flags.detach), flags)
     return 0
 
 
-def sweep(composition: Composition, flags: argparse.Namespace, machines: Machines, planned: Plan | None = None) -> int:
+def sweep(request: Request, flags: argparse.Namespace) -> int:
     runs: list[RunStatus] = []
-
-    def carry_out(plan: Plan, wait: bool) -> list[RunStatus]:
-        checked = machines.check(plan, rerun=flags.rerun, with_commands=flags.dry_run)
-        batch = execute(checked, flags, total=plan.total, halt_after=plan.halt_after, wait=wait)
-        runs.extend(batch)
-        return batch
-
-    session = Session(composition, carry_out, machines, planned)
     try:
-        session.sweep(dry_run=flags.dry_run, detach=flags.detach)
+        for launched in launch(request):
+            runs += show(launched, flags)
     except KeyboardInterrupt as stop:  # a study may also be between two batches
         runs += stop.runs if isinstance(stop, Interrupted) else []
         if runs:
             finish(latest(runs), flags)
         raise
     finally:
-        _print_study(session.study, output(flags))
+        _print_study(request.study, output(flags))
     code = finish(latest(runs), flags)
-    return INCOMPLETE if session.study.fell_short else code
+    return INCOMPLETE if request.study.fell_short else code
 
 
 def _print_study(study: Study, out: TextIO) -> None:

@@ -11,7 +11,7 @@ from launcher.runs import states
 from launcher.runs.status import RunStatus
 
 _JSON_KEYS = ("id", "dir", "state", "cause", "exit_code", "attempt_count", "params", "metrics", "command", "devices",
-              "slurm_job_id", "name", "detail", "log", "started", "ended", "gpu_hours", "cost")  # fmt: skip
+              "name", "detail", "log", "started", "ended", "gpu_hours", "cost")  # fmt: skip
 
 
 def output(flags: argparse.Namespace) -> TextIO:
@@ -32,7 +32,11 @@ def latest(runs: Iterable[RunStatus]) -> list[RunStatus]:
 
 
 def as_json(run: RunStatus) -> dict[str, Any]:
-    return {**{key: getattr(run, key) for key in _JSON_KEYS}, "host": run.tunnel and run.tunnel.host}
+    return {
+        **{key: getattr(run, key) for key in _JSON_KEYS},
+        "slurm_job_id": run.job_id,
+        "host": run.tunnel and run.tunnel.host,
+    }
 
 
 def print_json(objects: Iterable[dict[str, Any]]) -> None:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from launcher.cli.arguments import Parser, add_launch_flags, add_overrides, command_parser
 from launcher.cli.launch import sweep
-from launcher.control.session import Machines
+from launcher.control.launch import Request
+from launcher.control.machines import Machines
 from launcher.plan.queue import plan_queue
 
 
@@ -23,4 +24,4 @@ def main(argv: list[str]) -> int:
     composition, plan = plan_queue(
         flags.file, flags.overrides, gpus=flags.gpus, config_dirs=flags.config_dir, look=machines.look
     )
-    return sweep(composition, flags, machines, plan)
+    return sweep(Request(composition, plan, machines, flags.rerun, flags.dry_run, flags.detach), flags)

@@ -13,7 +13,9 @@ from launcher.cli.outcome import output, print_json
 from launcher.cli.summary import last_lines
 from launcher.config.compose import compose
 from launcher.config.units import seconds
-from launcher.control.session import Machines
+from launcher.control.launch import Request
+from launcher.control.machines import Machines
+from launcher.control.preflight import preflight
 from launcher.plan.sweep import plan_sweep
 from launcher.rehearse.checklist import Line, Verdict, checklist, is_safe
 from launcher.rehearse.course import Progress, rehearse
@@ -45,12 +47,14 @@ def main(argv: list[str]) -> int:
     composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
     plan = plan_sweep(composition, look=machines.look)
     if plan.problems:
-        raise Refused(*machines.check(plan).problems, total_runs=plan.total)
+        raise Refused(*preflight(plan, machines.only).problems, total_runs=plan.total)
     for note in plan.notes + [f"Only the first of {len(plan.runs):,} runs is rehearsed."] * (len(plan.runs) > 1):
         print(f"note: {note}", file=out)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the scratch run is cleared away then too
         signal.signal(number, signal.default_int_handler)
-    lines = checklist(rehearse(plan, machines, timeout_s - (time.monotonic() - began), _progress(began, out)))
+    lines = checklist(
+        rehearse(Request(composition, plan, machines), timeout_s - (time.monotonic() - began), _progress(began, out))
+    )
     if flags.json:
         print_json({"check": line.check, "verdict": line.verdict.value, "text": line.text} for line in lines)
     _print_checklist(lines, out)

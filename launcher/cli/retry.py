@@ -1,9 +1,11 @@
 """`launcher retry`."""
 
 from launcher.cli.arguments import Parser, add_launch_flags, runs_parser
-from launcher.cli.execute import Interrupted, execute
+from launcher.cli.execute import Interrupted, show
 from launcher.cli.outcome import finish, latest, output
-from launcher.control import launching, stored
+from launcher.control import stored
+from launcher.control.launch import Request, launch
+from launcher.control.retry import retry_plan
 from launcher.runs import states
 
 
@@ -18,9 +20,9 @@ def main(argv: list[str]) -> int:
     selected = stored.select(flags.runs, flags.results_dir)
     runs = [run for run in selected if run.state in states.RESUMABLE]
     if runs:
-        checked = launching.check_retry(runs, with_commands=flags.dry_run)
+        (launched,) = launch(Request(plan=retry_plan(runs), dry_run=flags.dry_run))
         try:
-            retried = execute(checked, flags, total=len(runs))
+            retried = show(launched, flags)
         except Interrupted as stop:
             finish(latest([*selected, *stop.runs]), flags)
             raise

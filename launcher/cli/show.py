@@ -10,6 +10,7 @@ from launcher.cli.arguments import Parser, add_json, runs_parser
 from launcher.cli.outcome import as_json, print_json
 from launcher.control import stored
 from launcher.control.folders import History
+from launcher.executors import registry
 from launcher.runs import codec
 from launcher.runs.folder import Launch
 from launcher.runs.status import RunStatus
@@ -47,7 +48,8 @@ def _facts(run: RunStatus, launch: Launch | None) -> Iterator[tuple[str, str | N
     yield "folder", run.dir
     yield "log", run.log
     yield "executor", run.executor
-    yield "Slurm job", run.slurm_job_id
+    if run.job_id:
+        yield registry.executor(run.executor or registry.DEFAULT).traits.job_noun, run.job_id
     yield "command", shlex.join(run.command)
     if launch:
         spec = launch.spec()

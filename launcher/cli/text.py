@@ -144,7 +144,7 @@ def run_table(runs: Sequence[RunStatus], stream: TextIO, *, fit: bool = False) -
         rows.append((
             _shorten(name, room) if fit else name,
             state_of(run),
-            run.slurm_job_id or "",
+            run.job_id or "",
             ",".join(device[:12] for device in run.devices),
             str(run.attempt_count) if run.attempt_count > 1 else "",
             "" if seconds is None else duration(seconds),

@@ -13,18 +13,20 @@ from pathlib import Path
 
 from launcher.cli import text
 from launcher.cli.arguments import INCOMPLETE, add_overrides, command_parser
-from launcher.cli.execute import Interrupted, execute
+from launcher.cli.execute import Interrupted, show
 from launcher.cli.outcome import finish, output
 from launcher.config import units
 from launcher.config.compose import Composition, compose
 from launcher.control.decision import SKIP
-from launcher.control.preflight import Checked
-from launcher.control.session import Machines
+from launcher.control.launch import Request, launch
+from launcher.control.machines import Machines
+from launcher.control.preflight import preflight
 from launcher.plan.planner import Planner
 from launcher.plan.points import expand
-from launcher.plan.sweep import Plan, plan_points
+from launcher.plan.sweep import plan_points
 from launcher.runs import states, tuned
 from launcher.runs.needs import Need
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import RunStatus
@@ -46,8 +48,9 @@ tune:
 def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
     machines = Machines()
-    plan = _plan(compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir), machines)
-    problems = machines.check(plan).problems
+    composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
+    plan = _plan(composition, machines)
+    problems = preflight(plan, machines.only).problems
     if problems:
         raise Refused(*problems, total_runs=plan.total)
     searches, jobs = {}, {}
@@ -55,12 +58,13 @@ def main(argv: list[str]) -> int:
         search = search_spec(job, bundle.path_in(job.results_dir), flags.time_limit or None)
         place = search.results_dir, search.name, search.hash
         searches[place], jobs[place] = search, job
-    checked = _check_searches(machines, plan, list(searches.values()), flags)
-    if not (checked.problems or flags.dry_run):
+    searching = _plan_searches(machines, plan, list(searches.values()), flags)
+    if not flags.dry_run:
         for tunnel, results_dir in {(job.tunnel, job.results_dir) for job in plan.runs}:
             call(tunnel, bundle.install, results_dir)
+    (launched,) = launch(Request(composition, searching, machines, flags.rerun, flags.dry_run))
     try:
-        runs = execute(checked, flags, total=len(searches), wait=not flags.detach, stream=len(searches) == 1)
+        runs = show(launched, flags, wait=not flags.detach, stream=len(searches) == 1)
     except Interrupted as stop:
         finish(stop.runs, flags)
         raise
@@ -87,16 +91,17 @@ def _plan(composition: Composition, machines: Machines) -> Plan:
     return Plan([detached(plan.runs[0]) for plan in plans], needs, problems, notes, len(plans), None, [])
 
 
-def _check_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flags: argparse.Namespace) -> Checked:
-    """Checks the searches, each as far along as it has come. One that a lower time limit ended goes on."""
+def _plan_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flags: argparse.Namespace) -> Plan:
+    """The searches, each as far along as it has come. One that a lower time limit ended goes on. Raises Refused."""
     ended: dict[int, RunSpec] = {}  # by index: the search before, where it has used all the time that is given now
     settled: set[int] = set()
     while True:
-        checked = machines.check(
-            replace(plan, runs=list(searches), needs={}), rerun=flags.rerun, with_commands=flags.dry_run
-        )
+        searching = replace(plan, runs=list(searches), needs={}, total=len(searches))
+        checked = preflight(searching, machines.only, rerun=flags.rerun)
+        if checked.problems:
+            raise Refused(*checked.problems, total_runs=searching.total)
         before = list(searches)
-        for index, decision in () if checked.problems else checked.decisions.items():
+        for index, decision in checked.decisions.items():
             run, earlier = decision.status, ended.pop(index, None)
             if earlier and decision.action != SKIP:
                 searches[index] = earlier
@@ -108,7 +113,7 @@ def _check_searches(machines: Machines, plan: Plan, searches: list[RunSpec], fla
                         ended[index] = searches[index]
                     searches[index] = continuation(searches[index], run)
         if searches == before:
-            return checked
+            return searching
 
 
 def _conclude(ended: list[tuple[RunSpec, RunStatus]], flags: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from launcher.control.consult import consult
 from launcher.control.decision import ADOPT, CONTINUE, LIVE, RERUN, SKIP, START, UNKNOWN, Decision
 from launcher.control.preview import previewed
 from launcher.control.spread import read_each
-from launcher.executors.owners import ask_owner
+from launcher.executors import registry
 from launcher.runs import states
 from launcher.runs.codec import altered
 from launcher.runs.folder import HASH_DIGITS, RECORDS, Attempt, Code, Launch, RunFolder, find_ids, ids_by_hash, new_id
@@ -111,7 +111,7 @@ def _unlaunched(spec: RunSpec, run_id: str) -> RunStatus:
 
 
 def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool) -> Decision:
-    status, launch, attempt = read_run(spec.results_dir, run_id, ask_owner)
+    status, launch, attempt = read_run(spec.results_dir, run_id, registry.presence)
     if status.state == states.UNKNOWN:
         return Decision(UNKNOWN, status)
     if status.state == states.PENDING and not status.launch:

@@ -1,17 +1,17 @@
 """Read and cancel runs on the machine that holds their folders."""
 
 import os
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
 from launcher.control.spread import read_each
-from launcher.executors.owners import ask_owner
-from launcher.executors.slurm import queue
+from launcher.executors import registry
+from launcher.host.advance import advance
 from launcher.runs import process, states
 from launcher.runs.folder import Attempt, Launch, RunFolder, find_ids
 from launcher.runs.spec import RunSpec, Storage
 from launcher.runs.status import RunStatus, read_status
+from launcher.runs.sweep import SweepFolder
 from launcher.worker.curves import Curve, of_folder
 from launcher.worker.log import read_tail
 from launcher.worker.tree import kill_orphans, kill_survivors
@@ -50,11 +50,11 @@ class Curves:
 def list_runs(results_dir: str) -> list[RunStatus]:
     ids = list(find_ids(results_dir))
     dirs = [f"{results_dir}/{run_id}" for run_id in ids]
-    return read_each(dirs, lambda index: read_status(results_dir, ids[index], ask_owner))
+    return read_each(dirs, lambda index: read_status(results_dir, ids[index], registry.presence))
 
 
 def statuses(refs: list[Ref]) -> list[RunStatus]:
-    fresh = (read_status(ref.results_dir, ref.id, ask_owner) for ref in refs)
+    fresh = (read_status(ref.results_dir, ref.id, registry.presence) for ref in refs)
     return [
         replace(run, state=states.CANCELLED, detail="its folder is gone")
         if run.state == states.PENDING and not run.launch
@@ -74,16 +74,14 @@ def cancel(refs: list[Ref], at_once: bool) -> None:
                 folder.mark(run.launch, "kill")
         else:
             kill_lost(run)
-    # A running job is left to its worker: Slurm's own grace may be shorter than the job's.
+    # A running job is left to its worker: a scheduler's own grace may be shorter than the job's.
     ended = (states.PENDING, states.UNKNOWN, states.RUNNING) if at_once else (states.PENDING,)
-    by_cluster = defaultdict(list)  # a job id means another job on another cluster
-    for run in runs:
-        if run.slurm_job_id and run.state in ended:
-            launch = RunFolder(run.dir).launch(run.launch)
-            task = launch.owner.slurm if launch and launch.owner else None
-            by_cluster[task.cluster if task else None].append(run.slurm_job_id)
-    for cluster, job_ids in by_cluster.items():
-        queue.cancel(job_ids, cluster)
+    for name in {run.executor for run in runs if run.executor}:
+        registry.executor(name).cancel([run for run in runs if run.executor == name and run.state in ended])
+
+
+def advance_sweep(results_dir: str, token: str) -> None:
+    advance(SweepFolder(results_dir, token))
 
 
 def kill_lost(run: RunStatus) -> None:

@@ -8,23 +8,33 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 
 from launcher.control import stored
-from launcher.executors import pool
+from launcher.control.folders import advance_sweep
+from launcher.executors.interface import news
 from launcher.runs import states
 from launcher.runs.status import RunStatus
-from launcher.transport.calls import is_denied
+from launcher.transport.calls import call, is_denied
 
 _SLOWEST_S = 0.5
 _SLOWEST_REMOTE_S = 2.0
 _LONGEST_PAUSE_S = 4.0
 _SHARE = 1 / 500  # of a core, for looking
 _PATIENCE_S = 300.0  # with a connection or a scheduler that has stopped answering
+_ADVANCE_S = 20.0
 _AHEAD = 3
 _TURNS = 8
 
 
 def hurry() -> None:
     """Make `follow` look now, and often for a while. Safe in a signal handler."""
-    pool.exits.put(0)
+    news.put(0)
+
+
+def advance_waiting(runs: list[RunStatus]) -> None:
+    """Advance the sweeps that these runs wait for, in case no worker is left to do it."""
+    for tunnel, results_dir, token in {(run.tunnel, run.results_dir, run.awaited_sweep) for run in runs}:
+        if token:
+            with contextlib.suppress(OSError):  # following says when a machine is out of reach
+                call(tunnel, advance_sweep, results_dir, token)
 
 
 def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
@@ -60,12 +70,15 @@ def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
             (running.add if run.state == states.RUNNING else running.discard)(index)
         return changed
 
-    cost_s = 0.0
+    cost_s, advance_at = 0.0, began
     while running or pending or retried or out_of_reach:
+        if time.monotonic() >= advance_at:
+            advance_waiting([runs[index] for index in pending])
+            advance_at = time.monotonic() + _ADVANCE_S
         age_s = time.monotonic() - began
         pause_s = max(min(slowest, 0.01 + age_s / 20), min(cost_s / _SHARE, age_s / 4, _LONGEST_PAUSE_S))
         with contextlib.suppress(queue.Empty):
-            pool.exits.get(timeout=pause_s)
+            news.get(timeout=pause_s)
             began = time.monotonic()
         cpu_s = time.thread_time()
         changed = look(sorted(running | retried | out_of_reach.keys()))

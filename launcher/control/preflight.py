@@ -13,8 +13,10 @@ from launcher.control.shared_outputs import shared_outputs
 from launcher.control.snapshot import Tree, survey_tree
 from launcher.control.survey import Findings, Needed, Questions, groups, survey
 from launcher.hardware.facts import Machine
+from launcher.host.submit import Rendered
 from launcher.runs.folder import Code
 from launcher.runs.needs import Need
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec, Tunnel
 from launcher.storage.snapshots import snapshot_dir
@@ -28,6 +30,7 @@ class Batch:
     indices: list[int]
     code: Code
     tree: Optional[Tree]
+    rendered: Rendered
 
 
 @dataclass(frozen=True)
@@ -35,29 +38,21 @@ class Checked:
     runs: list[RunSpec]
     decisions: dict[int, Decision] = field(default_factory=dict)  # by index; complete if there are no problems
     batches: list[Batch] = field(default_factory=list)
-    scripts: list[str] = field(default_factory=list)  # what sbatch would be given
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     projection: Projection = field(default_factory=Projection)
 
 
 def preflight(
-    runs: list[RunSpec],
-    needs: dict[Need, list[int]],
-    machine: Optional[Machine] = None,
-    *,
-    rerun: bool = False,
-    with_commands: bool = False,
-    sound: bool = True,
-    spent: float = 0.0,
+    plan: Plan, machine: Optional[Machine] = None, *, rerun: bool = False, with_commands: bool = False
 ) -> Checked:
-    """`sound` is False for runs that planning has faulted: those are not shown to sbatch, which would only echo it.
-
-    `spent` is what other runs of their sweep have cost.
-    """
-    checked = Checked(runs)
+    """The result also holds the plan's own problems and notes. `machine` is the one that planning has looked at."""
+    runs, needs = plan.runs, plan.needs
+    sound = not plan.problems  # the executor would only echo what planning has found
+    checked = Checked(runs, problems=list(plan.problems), notes=list(plan.notes))
     together = groups(
-        runs, lambda spec: (spec.results_dir, spec.project, spec.snapshot, bool(spec.slurm), spec.tunnel, spec.budget)
+        runs,
+        lambda spec: (spec.results_dir, spec.project, spec.snapshot, spec.cluster.executor, spec.tunnel, spec.budget),
     )
     results_dirs = sorted({spec.results_dir for spec in runs})
     needed = _by_batch(needs, list(together.values()))
@@ -66,9 +61,8 @@ def preflight(
         code, tree = _code(specs, results_dirs, checked.problems)
         questions = Questions(specs, needed[number], code, machine, rerun, with_commands, sound)
         findings = _ask_far_side(questions, tree) if specs[0].tunnel else survey(questions)
-        checked.batches.append(Batch(indices, code, tree))
+        checked.batches.append(Batch(indices, code, tree, findings.rendered))
         checked.decisions.update(zip(indices, findings.decisions))
-        checked.scripts.extend(findings.scripts)
         notes = (
             *findings.notes,
             *(tree.notes if tree else ()),
@@ -81,7 +75,7 @@ def preflight(
     if len(checked.decisions) < len(runs) or not (with_commands or budgeted):
         return checked
     decisions = [checked.decisions[index] for index in range(len(runs))]
-    projection = project(runs, decisions, spent)
+    projection = project(runs, decisions, plan.spent)
     launching = any(decision.action in LAUNCHING for decision in decisions)
     checked.problems.extend(budget_problems(runs, projection, launching=launching))
     if budgeted and projection.unknown:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Optional
 
 from launcher.control.decision import CONTINUE, LAUNCHING, RERUN, START, Decision
+from launcher.executors import registry
 from launcher.hardware.gpus import device_env
 from launcher.runs.codec import altered
 from launcher.runs.folder import Code, RunFolder
@@ -48,11 +49,12 @@ def _with_command(spec: RunSpec, code: Optional[Code], decision: Decision) -> De
     resumed = newest_checkpoint(spec, folder)[0] if has_files else None
     path = resumed.path if resumed else spec.files.init_from
     values = run_values(spec, status.id, folder, number, now=time.time(), resume_from=path, port="PORT")
+    spread = registry.executor(spec.cluster.executor).traits.is_scheduler
     if spec.container:
         spec = in_own_folder(spec, folder.path, code.snapshot if code else None)
         devices = device_env(spec.cluster.devices[: spec.resources.gpus], os.environ)
-        placement = Placement(variables=devices, spread=("srun",) if spec.slurm else ())
+        placement = Placement(variables=devices, spread=(spec.cluster.executor,) if spread else ())
         argv = describe(spec, values, folder.attempt_dir(number), placement, code.snapshot if code else None).argv
     else:
-        argv = build_command(spec.program, values, folder.attempt_dir(number), spread=bool(spec.slurm)).argv
+        argv = build_command(spec.program, values, folder.attempt_dir(number), spread=spread).argv
     return altered(decision, status=altered(status, command=argv))

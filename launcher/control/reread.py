@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Optional
 
 from launcher.control.decision import Decision
-from launcher.executors.owners import ask_owner
+from launcher.executors import registry
 from launcher.runs import codec, records
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.locks import folder_lock
@@ -54,7 +54,7 @@ def reread(runs: list[RunSpec], decisions: list[Decision]) -> list[Decision]:
             too_slow.append(spec.reporting.metrics)
         except OSError as error:
             notes = [f"its metrics could not be read again: {error}"]
-        status = read_status(status.results_dir, status.id, ask_owner)
+        status = read_status(status.results_dir, status.id, registry.presence)
         done.append(replace(decision, status=status, notes=(*decision.notes, *notes)))
     return done
 

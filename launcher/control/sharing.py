@@ -7,9 +7,10 @@ import stat
 from collections.abc import Iterable
 from typing import Optional
 
+from launcher.executors.registry import PACKAGES
 from launcher.runs.folder import RECORDS, SET_ASIDE
 
-_COMMON = ("", "blobs", "dispatchers", "inputs", "ledgers", "rehearsals", "slurm", "snapshots", "workers")
+_COMMON = ("", "blobs", "dispatchers", "inputs", "rehearsals", "snapshots", "sweeps", "workers", *PACKAGES)
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 

@@ -112,7 +112,7 @@ def _list(place: Place) -> list[RunStatus]:
 
 def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
     word, path = word.rstrip("/"), os.path.abspath(word)
-    exact = [run for run in runs if word in (run.id, run.slurm_job_id) or path == run.dir]
+    exact = [run for run in runs if word in (run.id, run.job_id) or path == run.dir]
     found = exact or [run for run in runs if word == run.name or run.id.startswith(word + "/")]
     found = found or [run for run in runs if run.dir.startswith(path + "/")]
     if not found and any(character in word for character in "*?["):

@@ -2,19 +2,20 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Callable, Optional
 
 from launcher.config.values import mask
-from launcher.plan.sweep import Plan
 from launcher.runs import states
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Objective, RunSpec
 from launcher.runs.status import RunStatus
+from launcher.runs.sweep import Ending, ended_alike
 
 Point = tuple[str, ...]  # overrides
 _Planner = Callable[[Sequence[Point]], Plan]
-_CarryOut = Callable[[Plan, float], list[RunStatus]]  # also takes what the earlier batches cost
+_CarryOut = Callable[[Plan], list[RunStatus]]
 
 
 class _Stopped(Exception):
@@ -65,7 +66,7 @@ class Study:
             if not plan.problems:
                 require_objective(plan.runs)
             self._check_prospects(plan.halt_after)
-            runs = carry_out(plan, sum(run.cost or 0.0 for run in self._distinct()))
+            runs = carry_out(replace(plan, spent=sum(run.cost or 0.0 for run in self._distinct())))
         except Refused as refusal:
             if not self.runs:
                 raise
@@ -80,8 +81,7 @@ class Study:
 
     def _check_prospects(self, halt_after: Optional[int]) -> None:
         runs = self._distinct()
-        alike = len({(run.state, run.cause, run.exit_code) for run in runs}) == 1
-        if halt_after and len(runs) >= halt_after and alike and not self.best():
+        if ended_alike([Ending(run.state, run.cause, run.exit_code) for run in runs], halt_after) and not self.best():
             raise _Stopped(f"none of its first {len(runs)} runs gave a value. To go on, set halt_after=null.")
 
     def _distinct(self) -> list[RunStatus]:

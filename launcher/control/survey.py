@@ -4,21 +4,22 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Callable, Optional, TypeVar
 
-from launcher.control import capacity, checks, sharing
+from launcher.control import checks, sharing
 from launcher.control.consult import source_problems
 from launcher.control.decide import decide
 from launcher.control.decision import LAUNCHING, Decision
-from launcher.control.dispatch import slurm_arrays
+from launcher.executors import registry
+from launcher.executors.interface import Executor
 from launcher.hardware.facts import Machine
-from launcher.hardware.machine import this_machine
-from launcher.runs import codec
+from launcher.host.submit import Rendered, as_tasks
 from launcher.runs.folder import Code
 from launcher.runs.needs import Need
 from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec
+from launcher.runs.sweep import Member
 from launcher.worker.job import missing_variables
 from launcher.worker.values import unset_node_variables
 
@@ -49,19 +50,15 @@ class Findings:
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
-    scripts: list[str] = field(default_factory=list)
+    rendered: Rendered = field(default_factory=lambda: Rendered([], []))
 
 
 def survey(asked: Questions) -> Findings:
-    runs = asked.runs
+    runs, executor = asked.runs, registry.executor(asked.runs[0].cluster.executor)
     needs = {needed.need: needed.runs for needed in asked.needs}
-    found = Findings([*_results_problems(runs), *_variable_problems(runs), *_need_problems(runs, needs)])
-    if not runs[0].slurm:
-        machine = asked.machine or this_machine()
-        for (resources, cluster), indices in groups(runs, lambda spec: (spec.resources, spec.cluster)).items():
-            found.notes.extend(capacity.cautions(resources, cluster, machine))
-            for key, message in capacity.misfits(resources, cluster, machine):
-                found.problems.extend(Problem(key, message, index) for index in indices)
+    fit = executor.check_fit(runs, asked.machine)
+    problems = [*_results_problems(runs), *_variable_problems(runs, executor), *_need_problems(runs, needs, executor)]
+    found = Findings([*problems, *fit.problems], fit.notes)
     try:
         found.decisions.extend(decide(runs, asked.code, asked.rerun, asked.with_commands))
     except Refused as refusal:
@@ -75,8 +72,8 @@ def survey(asked: Questions) -> Findings:
             cause = f"{decision.status.id} is a run of {sharing.owner_of(decision.status.dir)}, and closed to you."
             found.problems.append(Problem("name", f"{cause} Have them continue it, or choose another name.", index))
     found.problems.extend(source_problems(runs, found.decisions))
-    if runs[0].slurm and asked.sound:
-        _ask_sbatch(asked, found)
+    if asked.sound:
+        _render_and_check(asked, executor, found)
     return found
 
 
@@ -87,19 +84,14 @@ def groups(runs: list[RunSpec], key: Callable[[RunSpec], K]) -> dict[K, list[int
     return found
 
 
-def _ask_sbatch(asked: Questions, found: Findings) -> None:
-    from launcher.executors.slurm.submit import Verdict, try_out
-
+def _render_and_check(asked: Questions, executor: Executor, found: Findings) -> None:
     chosen = [index for index, decision in enumerate(found.decisions) if decision.action in LAUNCHING]
-    verdicts: dict[str, Verdict] = {}
-    for array in slurm_arrays([asked.runs[i] for i in chosen], [found.decisions[i] for i in chosen], asked.code):
-        request = codec.dumps(asked.runs[chosen[array.members[0]]].slurm)
-        if request not in verdicts:
-            verdicts[request] = try_out(array)
-            found.notes.extend(filter(None, [verdicts[request].note]))
-        if message := verdicts[request].refusal:
-            found.problems.extend(Problem("cluster", message, chosen[member]) for member in array.members)
-        found.scripts.append(array.script)
+    tasks = as_tasks([(asked.runs[index], found.decisions[index]) for index in chosen], asked.code)
+    found.rendered.members.extend(Member(task.id, task.launch) for task in tasks)
+    found.rendered.submissions.extend(executor.render(tasks))
+    verdict = executor.check(found.rendered.submissions)
+    found.notes.extend(verdict.notes)
+    found.problems.extend(replace(problem, run=chosen[problem.run or 0]) for problem in verdict.problems)
 
 
 def _results_problems(runs: list[RunSpec]) -> Iterator[Problem]:
@@ -112,18 +104,18 @@ def _results_problems(runs: list[RunSpec]) -> Iterator[Problem]:
             yield from (Problem("results_dir", message, index) for index in indices)
 
 
-def _variable_problems(runs: list[RunSpec]) -> Iterator[Problem]:
+def _variable_problems(runs: list[RunSpec], executor: Executor) -> Iterator[Problem]:
     for index, spec in enumerate(runs):
         for name in missing_variables(spec):
             state = "is empty" if name in os.environ else "is not set"
             yield Problem("cluster.required_env_vars", f"{name} {state}. Run: export {name}=...", index)
-        for name in () if spec.slurm else unset_node_variables(spec):
+        for name in () if executor.traits.is_scheduler else unset_node_variables(spec):
             yield Problem(f"${{run:env.{name}}}", f"{name} is not set. Run: export {name}=...", index)
 
 
-def _need_problems(runs: list[RunSpec], planned: dict[Need, list[int]]) -> Iterator[Problem]:
+def _need_problems(runs: list[RunSpec], planned: dict[Need, list[int]], executor: Executor) -> Iterator[Problem]:
     needs = dict(planned)
-    for (python, built_in), indices in groups(runs, _torch_user).items():
+    for (python, built_in), indices in groups(runs, lambda spec: _torch_user(spec, executor)).items():
         if python:
             extra = built_in and python == sys.executable
             fix = 'Install the torch extra: pip install ".[torch]" in a clone of launcher.' if extra else ""
@@ -144,10 +136,12 @@ def _need_problems(runs: list[RunSpec], planned: dict[Need, list[int]]) -> Itera
                 yield from (Problem(need.key, message, index) for index in group[need])
 
 
-def _torch_user(spec: RunSpec) -> tuple[Optional[str], bool]:
+def _torch_user(spec: RunSpec, executor: Executor) -> tuple[Optional[str], bool]:
     program = spec.program
     built_in = program.kind == "module" and program.target[0] in _NEEDS_TORCH and not program.params.get("converter")
-    by_torchrun = program.distributed == "torchrun" or (program.distributed == "ranks" and not spec.slurm)
+    by_torchrun = program.distributed == "torchrun" or (
+        program.distributed == "ranks" and not executor.traits.is_scheduler
+    )
     uses_torch = built_in or (by_torchrun and max(1, spec.resources.gpus) * spec.resources.nodes > 1)
-    is_set_up_later = spec.container or spec.requirements or (spec.slurm and spec.slurm.setup)
+    is_set_up_later = spec.container or spec.requirements or executor.terms(spec).has_setup
     return program.python if uses_torch and not is_set_up_later else None, built_in

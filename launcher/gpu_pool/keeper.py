@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from launcher.executors.leases import Lease
+from launcher.executors.pool.leases import Lease
 from launcher.runs.process import identify
 from launcher.worker import tree
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hydra.core.utils import JobReturn, JobStatus
 
-from launcher.executors.leases import Lease
+from launcher.executors.pool.leases import Lease
 from launcher.gpu_pool.messages import JobError, unpack_result
 from launcher.runs.process import identify
 from launcher.worker.job import Placement

@@ -14,8 +14,8 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrid
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from launcher.executors.leases import Leases
-from launcher.executors.placement import Placer
+from launcher.executors.pool.leases import Leases
+from launcher.executors.pool.placement import Placer
 from launcher.gpu_pool.app import describe_app, job_config, request
 from launcher.gpu_pool.running import Job
 from launcher.gpu_pool.settings import Demand

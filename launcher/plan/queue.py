@@ -15,7 +15,8 @@ from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, mask, 
 from launcher.plan.planner import Planner
 from launcher.plan.points import listed
 from launcher.plan.sites import Look
-from launcher.plan.sweep import Plan, plan_points
+from launcher.plan.sweep import plan_points
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Problem, Refused, did_you_mean
 
 FIELDS = ("name", "configs", "sets")

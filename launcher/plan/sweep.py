@@ -4,7 +4,6 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from launcher.config import schema
 from launcher.config.check import check
@@ -17,19 +16,9 @@ from launcher.plan.report import Report
 from launcher.plan.sites import Look
 from launcher.plan.storage import commit_limit_note
 from launcher.runs.needs import Need
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
-
-
-@dataclass(frozen=True)
-class Plan:
-    runs: list[RunSpec]
-    needs: dict[Need, list[int]]  # to indices in `runs`
-    problems: list[Problem]  # nothing may start, or be written, unless this is empty
-    notes: list[str]
-    total: int  # points; more than `runs` where some were repeated
-    halt_after: int | None
-    run_of_point: list[int]  # indices in `runs`
 
 
 def plan_sweep(composition: Composition, *, look: Look, points: Sequence[Sequence[str]] | None = None) -> Plan:

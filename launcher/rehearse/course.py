@@ -7,14 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from launcher.control import launching, places, rehearsed, stored
+from launcher.control import places, rehearsed, stored
 from launcher.control.folders import Ref
+from launcher.control.launch import Request, launch
 from launcher.control.rehearsed import Sight
-from launcher.control.session import Machines
-from launcher.plan.sweep import Plan
 from launcher.runs import states
 from launcher.runs.folder import RECORDS
-from launcher.runs.problems import Refused
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call
@@ -58,11 +56,15 @@ class Rehearsal:
     elsewhere: list[str]  # the files written outside the run's folder
 
 
-def rehearse(plan: Plan, machines: Machines, timeout_s: float, progress: Progress) -> Rehearsal:
+def rehearse(request: Request, timeout_s: float, progress: Progress) -> Rehearsal:
     """Rehearses the plan's first run. Raises Refused if it could not be launched."""
+    plan = request.plan
+    assert plan
     spec = _in_scratch(plan.runs[0], timeout_s)
     needs = {need: [0] for need, indices in plan.needs.items() if 0 in indices}
-    director = _Director(replace(plan, runs=[spec], needs=needs), machines, timeout_s, progress)
+    director = _Director(
+        replace(request, plan=replace(plan, runs=[spec], needs=needs, total=1)), spec, timeout_s, progress
+    )
     try:
         return director.direct()
     finally:
@@ -85,11 +87,10 @@ def _in_scratch(spec: RunSpec, timeout_s: float) -> RunSpec:
 
 
 class _Director:
-    def __init__(self, plan: Plan, machines: Machines, timeout_s: float, progress: Progress) -> None:
-        self._plan, self._spec, self._machines, self._progress = plan, plan.runs[0], machines, progress
+    def __init__(self, request: Request, spec: RunSpec, timeout_s: float, progress: Progress) -> None:
+        self._request, self._spec, self._progress = request, spec, progress
         self._end = time.monotonic() + timeout_s - min(_CLEAR_UP_S, timeout_s / 5)
         self._run: RunStatus | None = None
-        self._has_launched = False
 
     def direct(self) -> Rehearsal:
         self._launch()
@@ -115,17 +116,15 @@ class _Director:
         if self._run:
             stored.cancel([self._run], at_once=True)
             self._await("the job to end", lambda act: False, time.monotonic() + _CLEAR_UP_S)
-        if self._has_launched:
             call(self._spec.tunnel, rehearsed.clear, self._spec)
             with contextlib.suppress(OSError):
                 places.forget(places.Place(self._spec.results_dir, self._spec.tunnel))
 
     def _launch(self) -> None:
-        checked = self._machines.check(self._plan)
-        if checked.problems:
-            raise Refused(*checked.problems)
-        self._has_launched = True
-        self._run = launching.launch(checked)[0].status
+        (launched,) = launch(self._request)
+        self._run = launched.runs[0]
+        if launched.interrupts:
+            raise KeyboardInterrupt
 
     def _ref(self) -> Ref:
         assert self._run

@@ -67,7 +67,8 @@ class Launch:
     owner: Optional[Owner] = None
     generation: int = 1  # in the store
     adopted: Optional[dict[str, Any]] = None  # the metrics of a folder that was complete before we knew it
-    budget: Optional[Budget] = None
+    budget: Optional[Budget] = None  # its sweep's
+    sweep: Optional[str] = None  # the token of its sweep record
 
     def spec(self) -> RunSpec:
         return codec.decode(RunSpec, self.run)

@@ -3,7 +3,10 @@
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
+
+_TURN_PATIENCE_S, _TURN_STALE_S = 30.0, 300.0
 
 
 def try_lock(fd: int, *, shared: bool = False) -> bool:
@@ -27,3 +30,25 @@ def folder_lock(path: str) -> Iterator[int]:
             fcntl.flock(fd, fcntl.LOCK_UN)  # also for children that inherited it
     finally:
         os.close(fd)
+
+
+@contextlib.contextmanager
+def turn(path: str) -> Iterator[None]:
+    """A lock that holds across machines, by an exclusive create. Raises TimeoutError if its holder takes long."""
+    give_up = time.monotonic() + _TURN_PATIENCE_S
+    while True:
+        try:
+            os.mkdir(path)
+            break
+        except FileExistsError:
+            with contextlib.suppress(FileNotFoundError):
+                if time.time() - os.stat(path).st_mtime > _TURN_STALE_S:  # its holder was killed
+                    os.rmdir(path)
+        if time.monotonic() > give_up:
+            raise TimeoutError(f"another process holds {path}")
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(path)

@@ -1,10 +1,13 @@
 """Name a process so that anyone can later tell whether it still lives."""
 
+import contextlib
 import functools
 import os
+import signal
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Optional
+from typing import Callable, Optional
 
 HEARTBEAT_S = 15
 _FRESH_S = 60
@@ -43,6 +46,22 @@ def is_alive(process: Process, heartbeat: str) -> Optional[bool]:
     except FileNotFoundError:
         return False
     return True if age < _FRESH_S else None if age < _DEAD_S else False
+
+
+@contextlib.contextmanager
+def counted_interrupts(each: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+    """Inside the block, Ctrl-C raises nothing: it adds to the list, and calls `each`."""
+    interrupts: list[int] = []
+
+    def count(number: int, _: object) -> None:
+        interrupts.append(number)
+        each()
+
+    before = signal.signal(signal.SIGINT, count)
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def all_pids() -> list[int]:

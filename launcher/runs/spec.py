@@ -7,6 +7,7 @@ resolved, and paths are as the job sees them. Runs of a sweep share equal parts,
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+TUNER = "launcher.tune.driver"  # a program that runs once, on the first node, and spreads its trials itself
 RUN_VALUES = (
     "id", "hash", "dir", "attempt", "checkpoint_dir", "resume_from", "metrics_file", "stop_file", "deadline",
     "time_left", "master_addr", "master_port", "node_rank", "nodes", "gpus", "world_size", "config",

@@ -28,11 +28,3 @@ def when_gone(warned: Optional[str]) -> tuple[str, Optional[str]]:
     if warned == CANCELLED:
         return CANCELLED, None
     return FAILED if warned == "stalled" else INTERRUPTED, warned or "lost"
-
-
-def halt_reason(first: Sequence[tuple[str, Optional[str], Optional[int]]], halt_after: Optional[int]) -> Optional[str]:
-    """Why to stop a sweep, given the state, cause and exit code of its runs in the order that they ended."""
-    if not halt_after or len(first) < halt_after or len(set(first[:halt_after])) > 1 or first[0][0] != FAILED:
-        return None
-    _, cause, exit_code = first[0]
-    return f"halted: the first {halt_after} runs all failed alike ({cause}, exit {exit_code}); halt_after=null runs all"

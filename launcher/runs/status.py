@@ -11,6 +11,7 @@ from launcher.runs.codec import altered
 from launcher.runs.folder import Attempt, Launch, Listing, RunFolder
 from launcher.runs.spec import Tunnel
 from launcher.runs.states import CANCELLED, COMPLETED, FAILED, PENDING, RUNNING, UNKNOWN, when_gone
+from launcher.runs.sweep import SweepFolder
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Presence:
 
     alive: Optional[bool]  # None: it could not be asked
     detail: Optional[str] = None
-    slurm_job_id: Optional[str] = None
+    job_id: Optional[str] = None  # the scheduler's
     queued: bool = False  # alive, but not executing
     verdict: Optional[tuple[str, Optional[str]]] = None  # the state and cause, where the scheduler ended it
     crashed: bool = False  # the scheduler's job ended by itself
@@ -47,7 +48,8 @@ class RunStatus:
     objective: Optional[str] = None
     gpu_hours: float = 0.0  # of all attempts so far
     cost: Optional[float] = None
-    slurm_job_id: Optional[str] = None
+    job_id: Optional[str] = None  # the scheduler's
+    awaited_sweep: Optional[str] = None  # the token of the sweep that has yet to hand it over
     elsewhere: bool = False  # another machine runs it, as its store says, so it cannot be followed
     tunnel: Optional[Tunnel] = None  # to the machine that holds its folder
 
@@ -62,7 +64,7 @@ class RunStatus:
 
 BLANK = RunStatus("", "", PENDING)
 Ask = Callable[[str, Launch], Presence]  # takes the results folder
-_Verdict = tuple[str, Optional[str], Optional[str], Optional[str]]  # state, cause, detail, Slurm job id
+_Verdict = tuple[str, Optional[str], Optional[str], Optional[str]]  # state, cause, detail, job id
 
 
 def read_status(results_dir: str, run_id: str, ask: Ask) -> RunStatus:
@@ -85,10 +87,12 @@ def read_run(results_dir: str, run_id: str, ask: Ask) -> tuple[RunStatus, Option
         return RunStatus(run_id, results_dir, UNKNOWN, detail=f"cannot read its records: {error}"), None, None
     fields: dict[str, Any] = {
         "id": run_id, "results_dir": results_dir, "state": state, "cause": cause, "detail": detail,
-        "slurm_job_id": job_id, "launch": listing.launch, "attempt_count": listing.attempt, "params": {}, "metrics": {},
+        "job_id": job_id, "launch": listing.launch, "attempt_count": listing.attempt, "params": {}, "metrics": {},
     }  # fmt: skip
     if launch:
         run = launch.run
+        if state == PENDING and not job_id and SweepFolder(results_dir, launch.sweep or "").has("backlog"):
+            fields["awaited_sweep"] = launch.sweep
         fields.update(name=run["name"], executor=run["cluster"]["executor"], params=run["program"]["params"])
         fields.update(objective=(run["reporting"]["objective"] or {}).get("metric"), metrics=launch.adopted or {})
     if attempt:
@@ -127,7 +131,7 @@ def _judge(
     if listing.marked("cancel") and not (current and current.state == RUNNING):
         return CANCELLED, None, folder.why(listing.launch, "cancel"), job_id if current else None
     owner = ask(launch) if launch else Presence(False)
-    job_id = owner.slurm_job_id or (job_id if current else None)
+    job_id = owner.job_id or (job_id if current else None)
     if current and current.state == RUNNING:
         return (*_judge_started(folder, listing, current, owner), job_id)
     return (*_judge_waiting(folder, listing, current, owner), job_id)
@@ -138,7 +142,7 @@ def _judge_started(
 ) -> tuple[str, Optional[str], Optional[str]]:
     worker = process.is_alive(attempt.worker, folder.of_attempt(attempt.number))
     if owner.seen_to_end and not process.is_here(attempt.worker):
-        worker = False  # Slurm knows sooner than a heartbeat does
+        worker = False  # a scheduler knows sooner than a heartbeat does
     if worker or (owner.alive and not owner.queued):  # an owner that has lost a worker is about to record that
         return RUNNING, None, "stopping" if attempt.warned or listing.marked("cancel") else attempt.detail
     if owner.alive:

@@ -12,7 +12,19 @@ from typing import Optional
 from launcher.runs import records
 from launcher.runs.folder import RECORDS
 
-_PACKAGES = ("runs", "worker", "executors", "control", "storage", "hardware", "transport", "tune", "pages", "jobs")
+_PACKAGES = (
+    "runs",
+    "worker",
+    "executors",
+    "control",
+    "host",
+    "storage",
+    "hardware",
+    "transport",
+    "tune",
+    "pages",
+    "jobs",
+)
 # Pure Python. They lie apart, in lib/, because built-in jobs import from the zip and must keep their own versions.
 _LIBRARIES = ("pynvml",)
 _MAIN = b"""\

@@ -3,13 +3,11 @@
 import contextlib
 import os
 import signal
-from dataclasses import replace
 from functools import partial
 from typing import Optional
 
-from launcher.executors.slurm.batch import spreading
-from launcher.executors.slurm.setup import after_setup
-from launcher.hardware.gpus import CUDA, HIP, ORDER, ROCR, find_gpus
+from launcher.executors import registry
+from launcher.hardware.gpus import find_gpus
 from launcher.hardware.limits import usable_cpus
 from launcher.runs import records
 from launcher.runs.folder import RunFolder
@@ -64,17 +62,9 @@ def _bench() -> Bench:
     job, caught = job_in(launch.spec()), []
     signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
     placement = Placement(attempt.devices, attempt.gpu_name, threads=_take_threads())
-    cpus = job.resources.cpus
-    if job.slurm:
-        job = after_setup(job)
-        master_addr, spread = spreading(job)
-        placement = replace(placement, slurm_job_id=attempt.slurm_job_id, master_addr=master_addr, spread=spread)
-        cpus = int(env.get("SLURM_CPUS_ON_NODE", 0))
-    else:  # a container does not inherit them
-        leased = {name: env[name] for name in (CUDA, HIP, ROCR, ORDER) if name in env}
-        placement = replace(placement, variables=leased)
+    job, placement = registry.executor(job.cluster.executor).nested(job, placement)
     uuids = tuple(gpu.uuid for gpu in find_gpus(env)[1] if gpu.uuid) if attempt.devices else ()
-    cpus = min(filter(None, [cpus, usable_cpus()]))
+    cpus = min(filter(None, [job.resources.cpus, usable_cpus()]))
     orders = launch.spec().program.overrides
     progress = Progress(orders.get(TIME_LIMIT), env["LAUNCHER_METRICS_FILE"])
     earlier = tuple(f"{job.results_dir}/{run_id}" for run_id in orders.get(EARLIER, ()))

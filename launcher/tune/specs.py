@@ -7,9 +7,9 @@ import sys
 from dataclasses import replace
 from typing import Any, Optional
 
-from launcher.executors.slurm.batch import TUNER
+from launcher.executors import registry
 from launcher.runs import codec
-from launcher.runs.spec import Environment, Files, Limits, Program, Reporting, RunSpec, Storage
+from launcher.runs.spec import TUNER, Environment, Files, Limits, Program, Reporting, RunSpec, Storage
 from launcher.runs.status import RunStatus
 from launcher.tune.trial import Setting
 
@@ -39,7 +39,8 @@ def search_spec(job: RunSpec, bundle: str, time_limit_s: Optional[float] = None)
     tune = {key: value for key, value in vars(job.tune).items() if key != "total_samples"}
     resources = {key: value for key, value in vars(job.resources).items() if key != "price_per_hour"}
     identity = {"run": job.hash, "tune": tune, "resources": resources}
-    python = job.slurm.python if job.slurm else job.tunnel.python if job.tunnel else sys.executable
+    own_python = registry.executor(job.cluster.executor).terms(job).worker_python
+    python = own_python or (job.tunnel.python if job.tunnel else sys.executable)
     given, own = job.environment, job.program
     program = Program(
         "command", (python, bundle, TUNER), own.workdir, python, pass_params="none",

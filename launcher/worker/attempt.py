@@ -43,7 +43,7 @@ def run_attempt(
         if listing.attempt and (not previous or previous.state == states.RUNNING):  # nobody has seen it to its end
             tree.kill_orphans(folder.path)
         record = Attempt(
-            number, launch.number, process.identify(os.getpid()), time.time(), slurm_job_id=placement.slurm_job_id,
+            number, launch.number, process.identify(os.getpid()), time.time(), slurm_job_id=placement.job_id,
             devices=placement.devices, gpu_name=placement.gpu_name, metrics=previous.metrics if previous else {},
         )  # fmt: skip
         gpu_hours, money = cost.used(previous, previous.started) if previous else (0.0, 0.0)

@@ -41,10 +41,14 @@ def home_in(run_dir: str) -> str:
 
 
 def variables_inside(
-    spec: RunSpec, run_dir: str, changes: Mapping[str, Optional[str]], inherited: Mapping[str, str]
+    spec: RunSpec,
+    run_dir: str,
+    changes: Mapping[str, Optional[str]],
+    inherited: Mapping[str, str],
+    passed: Sequence[str] = (),
 ) -> dict[str, str]:
     named = {*spec.environment.required, *THREAD_COUNTS, "PYTHONUNBUFFERED", CUDA, HIP, ROCR, ORDER, "ZE_AFFINITY_MASK"}
-    prefixes = ("LAUNCHER_", "SLURM_", "SLURMD_") if spec.slurm else ("LAUNCHER_",)
+    prefixes = ("LAUNCHER_", *passed)
     kept = {name: value for name, value in inherited.items() if name in named or name.startswith(prefixes)}
     assert spec.container
     addressed = _addressed_to(spec.container.runtime, {**inherited, **changes})
@@ -63,6 +67,7 @@ def enclose(
     variables: Mapping[str, str],
     binds: Sequence[Mount],
     inherited: Mapping[str, str],
+    node_cards: Sequence[str] = (),
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """The client's command line and environment."""
     assert spec.container
@@ -76,7 +81,7 @@ def enclose(
     direct = dict(marks)
     gpus: Sequence[str] = ()
     if driver == "nvidia" and runtime in runtimes.ENGINES:
-        gpus = _cards({**inherited, **inside}, under_slurm=bool(spec.slurm))[: spec.resources.gpus]
+        gpus = _cards({**inherited, **inside}, node_cards)[: spec.resources.gpus]
         inside[CUDA] = ",".join(map(str, range(len(gpus))))  # it sees no others, and counts from 0
     elif not prefix:  # CUDA images ask for every card
         direct["NVIDIA_VISIBLE_DEVICES"] = "all" if driver in ("nvidia", "wsl") else "void"
@@ -135,10 +140,9 @@ def _as_rank(unpack: str, ranks: int, variables: Mapping[str, str]) -> str:
     )
 
 
-def _cards(env: Mapping[str, str], *, under_slurm: bool) -> list[str]:
-    """Named as an engine knows them: Slurm's CUDA_VISIBLE_DEVICES may count only the job's own cards."""
+def _cards(env: Mapping[str, str], node_cards: Sequence[str]) -> list[str]:
+    """The job's GPUs as an engine knows them. A scheduler's CUDA_VISIBLE_DEVICES may count only the job's own."""
     gpus = find_gpus(env)[1]
-    whole_node = env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS")
-    if under_slurm and whole_node and not (gpus and all(gpu.uuid for gpu in gpus)):
-        return whole_node.split(",")
+    if node_cards and not (gpus and all(gpu.uuid for gpu in gpus)):
+        return list(node_cards)
     return [gpu.uuid or gpu.id for gpu in gpus]

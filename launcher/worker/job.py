@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 
 from launcher.runs.folder import Code
 from launcher.runs.secrets import secret_values
@@ -17,6 +17,8 @@ from launcher.worker.relocate import relocated
 from launcher.worker.tree import Box
 from launcher.worker.values import Values, fill, with_node_variables
 
+ORDERS = "task.json"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -27,13 +29,25 @@ class Placement:
     variables: dict[str, str] = field(default_factory=dict)
     threads: Optional[int] = None
     locks: tuple[int, ...] = ()
-    slurm_job_id: Optional[str] = None
+    job_id: Optional[str] = None  # the scheduler's
     master_addr: str = "127.0.0.1"
-    spread: tuple[str, ...] = ()  # the command that starts worker.task on each node, or for each rank
+    spread: tuple[str, ...] = ()  # the command that carries out the Orders on each node, or for each rank
+    passed: tuple[str, ...] = ()  # prefixes of the scheduler's variables, which a container is to have too
+    node_cards: tuple[str, ...] = ()  # the GPUs by the node's numbers, where the job's own count from 0
     # Why the scheduler wants the job to stop, given the signals caught and whether the job has already ended.
     interruption: Optional[Callable[[set[int], bool], Optional[str]]] = None
     remarks: tuple[str, ...] = ()  # for the head of the log
     failure: Optional[str] = None  # why the job must not be started
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the attempt's worker tells the other nodes, in the file ORDERS of the attempt's folder."""
+
+    spec: RunSpec
+    values: dict[str, Any]
+    threads: Optional[int]
+    snapshot: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -74,8 +88,8 @@ def describe(
     runtime, name = spec.container.runtime, container.name_for(folder)
     fetched = [path for key, path in values.items() if path and key.startswith(("input.", "resume_from"))]
     mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [bundle]), *fetched])
-    variables = container.variables_inside(spec, values["dir"], changes, inherited)
-    argv, env = container.enclose(spec, name, command.argv, variables, mounts, inherited)
+    variables = container.variables_inside(spec, values["dir"], changes, inherited, placement.passed)
+    argv, env = container.enclose(spec, name, command.argv, variables, mounts, inherited, placement.node_cards)
     return Prepared(argv, env, values["dir"], config, Box(runtime, name), runtimes.refusal(runtime, mounts))
 
 

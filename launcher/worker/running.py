@@ -22,7 +22,7 @@ from launcher.worker.batch_size import halved
 from launcher.worker.bootstrap import made_ready
 from launcher.worker.environment import reserve_port
 from launcher.worker.hold import Hold
-from launcher.worker.job import Placement, as_launched, missing_variables, prepare, true_exit_code
+from launcher.worker.job import ORDERS, Orders, Placement, as_launched, missing_variables, prepare, true_exit_code
 from launcher.worker.ledger import Ledger
 from launcher.worker.log import Log
 from launcher.worker.metrics import Metrics, last_step, result_flaws, step_of
@@ -31,7 +31,6 @@ from launcher.worker.resume import fall, newest_checkpoint, why_not_resumed
 from launcher.worker.signals import Signals
 from launcher.worker.starting_point import StartingPoint, starting_point
 from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
-from launcher.worker.task import ORDERS, Orders
 from launcher.worker.values import Values, run_values, unset_node_variables, with_rendezvous
 from launcher.worker.working_folder import working_folder
 
@@ -70,7 +69,7 @@ class Running:
         self._ledger = Ledger(launch.budget, record) if launch.budget else None
         limit = spec.limits.max_runtime_s
         # Only a scheduler's limit also counts the time spent fetching and storing.
-        self._hard_end = time.monotonic() + limit if limit and placement.slurm_job_id else math.inf
+        self._hard_end = time.monotonic() + limit if limit and placement.job_id else math.inf
 
     def execute(self, locks: Sequence[int]) -> Attempt:
         for remark in self.placement.remarks:
@@ -222,7 +221,7 @@ class Running:
             records.touch(self.folder.own(_FINISHED))
             with contextlib.suppress(OSError):
                 self._save()
-        if self.placement.slurm_job_id and ending.cause == "preempted":  # the requeue must not be cut off
+        if self.placement.job_id and ending.cause == "preempted":  # the requeue must not be cut off
             self._hard_end = time.monotonic()
         for step in (sync.flush, sync.close):
             try:

@@ -63,7 +63,7 @@ def test_a_value_lies_at_the_step_of_its_line(tmp_path, regexes):
     )
     metrics, reporting, folder = scanned(tmp_path, log, regexes)
     assert set(metrics.latest) == set(regexes)
-    assert metrics.first_step == (240 if "step" in regexes else None)
+    assert metrics.first.get("step") == (240 if "step" in regexes else None)
     assert drawn(folder, reporting, "val_loss") == ("step", {250: 2.2, 260: 1.5, 500: 1.9})
     scores = Scores(reporting, folder, "val_loss")
     scores.refresh()

@@ -7,17 +7,21 @@ from dataclasses import replace
 
 import pytest
 
+from launcher.executors.slurm.job import in_this_step
 from launcher.runs.spec import Container, Mount, Program, Resources, RunSpec, Slurm
 from launcher.worker import container, runtimes
 from launcher.worker.builtin import bundle_for
+from launcher.worker.job import Placement
 
 BINDS = [Mount("/lustre/data", "/data", read_only=True), Mount("/runs/a", "/runs/a")]
 
 
-def enclosed(runtime, variables, *, gpus=0, binds=BINDS, inherited=None, slurm=None, args=()):
+def enclosed(runtime, variables, *, gpus=0, binds=BINDS, inherited=None, slurm=None, args=(), cards=()):
     spec = RunSpec("n", "/runs", "a", "0", {}, Program("command", ("train",), "/code"))
     spec = replace(spec, container=Container("image", runtime, args), resources=Resources(gpus=gpus), slurm=slurm)
-    return container.enclose(spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {"PATH": "/client"})
+    return container.enclose(
+        spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {"PATH": "/client"}, cards
+    )
 
 
 @pytest.fixture
@@ -58,8 +62,9 @@ def test_only_the_leased_gpus(nvidia, runtime, flags, visible):
     assert env[f"{runtimes.client_prefix(runtime)}LAUNCHER_ENV_CUDA_VISIBLE_DEVICES"] == visible
 
 
-def test_an_engine_is_told_the_nodes_indices_under_slurm(nvidia):
-    argv, _ = enclosed("docker", {"CUDA_VISIBLE_DEVICES": "0", "SLURM_JOB_GPUS": "3"}, gpus=1, slurm=Slurm())
+def test_an_engine_is_told_the_nodes_indices_under_slurm(nvidia, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_GPUS", "3")
+    argv, _ = enclosed("docker", {"CUDA_VISIBLE_DEVICES": "0"}, gpus=1, cards=in_this_step(Placement()).node_cards)
     assert '--gpus="device=3"' in argv
 
 

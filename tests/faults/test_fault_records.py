@@ -92,7 +92,7 @@ def test_a_jump_of_the_clock_spends_no_budget(project):
     site = project.write("../site/sitecustomize.py", jump).parent
     script = """
         touch "$JUMPED"
-        ledger() { cat "$LAUNCHER_RUN_DIR"/../../.launcher/ledgers/*/*.json; }
+        ledger() { cat "$LAUNCHER_RUN_DIR"/../../.launcher/sweeps/*/spent/*.json; }
         before=$(ledger); while [ "$(ledger)" = "$before" ]; do sleep 0.1; done
     """
     env = {"JUMPED": str(site / "jumped"), "PYTHONPATH": str(site)}

@@ -12,18 +12,20 @@ import pytest
 from harness import is_alive, until
 
 from launcher.control.folders import kill_lost
-from launcher.executors import pool
-from launcher.executors.leases import Leases
+from launcher.executors.interface import Submission
+from launcher.executors.pool import queue as pool
+from launcher.executors.pool.leases import Leases
 from launcher.executors.slurm import commands, queue, submit
-from launcher.executors.slurm.script import Array
-from launcher.executors.slurm.submission import SENT, Task, folder_of
+from launcher.executors.slurm.submission import SENT, folder_of
 from launcher.runs import process
-from launcher.runs.folder import Owner
+from launcher.runs.folder import Launch, Owner
 from launcher.runs.status import RunStatus
+from launcher.runs.sweep import SweepFolder
 from launcher.transport import bundle
 from launcher.worker import tree
 
-ARRAY = Array("0123456789abcdef", (0,), (Task("a", 1),), {}, "", None, None, None)
+TOKEN = "0123456789abcdef"
+ARRAY = Submission((0,), "", {"token": TOKEN, "tasks": [{"id": "a", "launch": 1}], "flags": {}})
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_orphans_are_found_without_their_record(tmp_path, sleeper):
 
 def test_a_device_is_cleared_of_a_worker_that_is_still_dying(tmp_path, monkeypatch, sleeper):
     monkeypatch.setenv("LAUNCHER_LEASE_DIR", str(tmp_path))
-    monkeypatch.setattr("launcher.executors.leases._DYING_S", 60)
+    monkeypatch.setattr("launcher.executors.pool.leases._DYING_S", 60)
     worker = sleeper()
     helper = sleeper(**mark_of(worker))
     lease = Leases().acquire(["gpu"], 1)
@@ -89,11 +91,13 @@ def test_runs_are_not_being_submitted_for_ever(tmp_path, monkeypatch, fault):
 
     if fault == "full disk":
         with pytest.raises(OSError, match="No space"):
-            submit.submit([ARRAY], str(tmp_path), None, claim)
+            submit.submit([ARRAY], SweepFolder(str(tmp_path), "sweep"), claim)
     else:
-        submit.submit([ARRAY], str(tmp_path), None, claim)
-        os.truncate(f"{folder_of(str(tmp_path), ARRAY.token)}/{SENT}", 9)
-    assert queue.Poller(os.getuid(), None).presence(str(tmp_path), owners[0], owners[0].slurm).alive is False
+        submit.submit([ARRAY], SweepFolder(str(tmp_path), "sweep"), claim)
+        os.truncate(f"{folder_of(str(tmp_path), TOKEN)}/{SENT}", 9)
+    assert (
+        queue.Poller(os.getuid(), None).presence(str(tmp_path), Launch(1, "a", 0, {}, None, owners[0])).alive is False
+    )
 
 
 def test_a_silent_controller_is_not_blamed_on_the_config(monkeypatch):
@@ -101,7 +105,7 @@ def test_a_silent_controller_is_not_blamed_on_the_config(monkeypatch):
         raise commands.SlurmError("allocation failure: Unable to contact slurm controller (connect failure)")
 
     monkeypatch.setattr(commands, "run", run)
-    assert submit.try_out(ARRAY).refusal.startswith("Slurm does not answer")
+    assert submit.try_out([ARRAY]).problems[0].message.startswith("Slurm does not answer")
 
 
 def test_a_slurm_job_does_not_outlive_its_worker(project, slurm):
@@ -114,7 +118,7 @@ def test_a_slurm_job_does_not_outlive_its_worker(project, slurm):
 
 
 def test_a_dispatcher_that_dies_at_once_is_reported(tmp_path):
-    with pytest.raises(OSError, match="the dispatcher died"), pool.open_queue(str(tmp_path), None) as runs:
+    with pytest.raises(OSError, match="the dispatcher died"), pool.open_queue(str(tmp_path)) as runs:
         os.kill(runs.owner.process.pid, 9)
         until(lambda: not is_alive(runs.owner.process.pid))
         runs.add("a", 1)

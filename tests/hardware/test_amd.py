@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from launcher.control.capacity import cautions
-from launcher.executors.placement import Placer
+from launcher.executors.pool.capacity import cautions
+from launcher.executors.pool.placement import Placer
 from launcher.gpu_pool.settings import read_settings
 from launcher.hardware import amd
 from launcher.hardware.facts import Gpu

@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from launcher.hardware.machine import describe
 from launcher.hardware.slurm import (
     Partition,
     Shape,
@@ -12,6 +11,7 @@ from launcher.hardware.slurm import (
     parse_partitions,
 )
 from launcher.hardware.slurm_site import read_slurm
+from launcher.host.inspect import inspect
 
 PARTITIONS = """\
 PartitionName=long AllowGroups=ALL Default=YES QoS=N/A DefaultTime=NONE MaxNodes=UNLIMITED MaxTime=3-00:00:00 State=UP
@@ -59,4 +59,4 @@ def test_the_rig(slurm):
     found = {partition.name: partition for partition in facts.partitions}
     assert found["long"].is_default and found["long"].shapes == (Shape(2, 8, 32000 << 20, {"fake": 4}),)
     assert (found["short"].max_time_s, facts.max_array_size, facts.shell_partition) == (120, 101, "low")
-    assert describe("slurm").gpus == ()
+    assert inspect("slurm", {}).gpus == ()

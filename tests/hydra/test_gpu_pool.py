@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import is_alive, needs_hydra_main, until
 
-from launcher.executors.leases import Leases
+from launcher.executors.pool.leases import Leases
 from launcher.gpu_pool.settings import read_settings
 from launcher.runs.problems import Refused
 

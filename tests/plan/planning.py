@@ -4,7 +4,8 @@ from pathlib import Path
 
 from launcher.config.compose import compose
 from launcher.hardware.facts import Gpu, Machine
-from launcher.plan.sweep import Plan, plan_sweep
+from launcher.plan.sweep import plan_sweep
+from launcher.runs.plan import Plan
 from launcher.runs.problems import Refused
 from launcher.runs.spec import RunSpec
 

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 from planning import LAPTOP, Project
 
-from launcher.hardware import machine as machines
 from launcher.hardware.slurm import Partition, SlurmFacts
+from launcher.host.inspect import inspect
 from launcher.runs.spec import Container
 
 ALL = ("apptainer", "podman", "docker", "pyxis")
@@ -121,9 +121,9 @@ def test_runtimes_are_found(tmp_path, monkeypatch):
         (tmp_path / name).write_text("#!/bin/sh\necho --container-image=IMAGE\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("launcher.hardware.slurm_site.read_slurm", lambda env, flags: HOST.slurm)
-    assert machines.describe("slurm").runtimes == ("podman", "pyxis")
-    assert machines.describe("local").runtimes == ("podman",)
+    monkeypatch.setattr("launcher.executors.slurm.inspection.read_slurm", lambda env, flags: HOST.slurm)
+    assert inspect("slurm", {}).runtimes == ("podman", "pyxis")
+    assert inspect("local", {}).runtimes == ("podman",)
 
 
 def test_container_args(site):

@@ -4,7 +4,7 @@ import pytest
 from gated import Gated
 from harness import until
 
-from launcher.executors.leases import Leases
+from launcher.executors.pool.leases import Leases
 from launcher.hardware.limits import usable_cpus
 
 

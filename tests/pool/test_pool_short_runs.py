@@ -11,9 +11,10 @@ import pytest
 from gated import Gated, dispatcher_of, worker_of
 from harness import is_alive, until
 
-from launcher.executors import pool
+from launcher.executors.pool import queue as pool
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.spec import Cluster, Program, RunSpec
+from launcher.runs.sweep import Member, Sweep, SweepFolder
 
 REPORT = """
 echo worker $PPID $(ls /proc/$PPID/fd | wc -l) $(ls -l /proc/$$/fd | grep -c leases/cpu) $LAUNCHER_RUN_ID $A_TOKEN
@@ -66,7 +67,7 @@ def claim(folder, queue, line, executor="pool"):
 
 
 def test_runs_start_while_later_ones_are_being_claimed(tmp_path, folders):
-    with pool.open_queue(str(tmp_path), None) as queue:
+    with pool.open_queue(str(tmp_path)) as queue:
         for before, folder in zip([None, *folders], folders, strict=False):
             queue.add(folder.path, 1)
             until(lambda before=before: not before or before.look().completed)
@@ -77,7 +78,7 @@ def test_runs_start_while_later_ones_are_being_claimed(tmp_path, folders):
 # A dispatcher that finds the device free before it has looked at its workers again.
 EAGER = """
 import time
-from launcher.executors.placement import Placer
+from launcher.executors.pool.placement import Placer
 
 def insist(self, spec, place=Placer.place):
     while not (placed := place(self, spec)):
@@ -90,7 +91,9 @@ Placer.place = insist
 
 def test_a_halted_sweep_starts_nothing_on_the_device_that_its_last_run_freed(tmp_path, folders, monkeypatch):
     monkeypatch.setattr(pool, "_START", EAGER + pool._START)
-    with pool.open_queue(str(tmp_path), 1) as queue:
+    members = [Member(os.path.basename(folder.path), 1) for folder in folders]
+    SweepFolder(str(tmp_path), "sweep").create(Sweep("pool", halt_after=1), members)
+    with pool.open_queue(str(tmp_path)) as queue:
         for folder in folders:
             queue.add(folder.path, 1)
             claim(folder, queue, "false")
@@ -101,7 +104,7 @@ def test_a_halted_sweep_starts_nothing_on_the_device_that_its_last_run_freed(tmp
 
 def test_a_signal_to_an_idle_worker_does_not_reach_the_next_run(tmp_path, folders):
     first, second, _ = folders
-    with pool.open_queue(str(tmp_path), None) as queue:
+    with pool.open_queue(str(tmp_path)) as queue:
         for folder in (first, second):
             queue.add(folder.path, 1)
             claim(folder, queue, "true", "local")
@@ -113,7 +116,7 @@ def test_a_signal_to_an_idle_worker_does_not_reach_the_next_run(tmp_path, folder
 
 def test_the_death_of_a_dispatcher_is_noticed_while_its_workers_live(tmp_path, folders):
     first = folders[0]
-    with pytest.raises(OSError, match="the dispatcher died"), pool.open_queue(str(tmp_path), None) as queue:
+    with pytest.raises(OSError, match="the dispatcher died"), pool.open_queue(str(tmp_path)) as queue:
         queue.add(first.path, 1)
         claim(first, queue, "until [ -e gate ]; do sleep 0.02; done")
         queue.add(folders[1].path, 1)
@@ -129,7 +132,7 @@ def test_the_death_of_a_dispatcher_is_noticed_while_its_workers_live(tmp_path, f
 
 AFTER_THE_FORK = """
 import json, sys
-from launcher.executors import dispatcher
+from launcher.executors.pool import dispatcher
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.spec import Program, Reporting, RunSpec
 from launcher.worker.attempt import run_attempt
@@ -166,7 +169,7 @@ def test_a_worker_imports_nothing_and_does_not_grow_with_the_log(tmp_path):
 def test_a_spare_dispatcher_serves_one_queue_and_an_unused_one_is_ended(tmp_path):
     with pool.spare_dispatcher():
         (spare,) = pool._spares
-        with pool.open_queue(str(tmp_path), None) as queue:
+        with pool.open_queue(str(tmp_path)) as queue:
             assert queue.owner.process.pid == spare.pid
     until(lambda: spare.returncode == 0)
     with pool.spare_dispatcher():

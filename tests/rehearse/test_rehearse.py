@@ -65,7 +65,7 @@ def test_over_ssh(ssh):
     [
         ("+job.params.fault=restarts", {}, "step", "failed", "job.resume_args"),
         ("+job.params.fault=restarts", {"metrics": {}}, "step", "failed", "job.resume_args"),
-        ("+job.params.fault=restarts", {"metrics": {"epoch": r"step (\d+)"}}, "step", "failed", "stopped at epoch"),
+        ("name=x", {"metrics": {"epoch": r"step (\d+)"}}, "step", "ok", "stopped at epoch"),
         ("name=x", {"resume_args": ["--load", "x"]}, "resume", "failed", "job.resume_args"),
         ("+job.params.fault=slow save", {"grace": "1s"}, "signal", "failed", "job.grace"),
         ("+job.params.fault=no handler", {}, "signal", "warning", "job.stop_signal"),

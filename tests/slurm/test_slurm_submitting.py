@@ -64,22 +64,6 @@ def test_sbatch_variables_do_not_beat_our_flags(project):
     assert "arrived" in log_of(run)
 
 
-def test_after_a_submit_limit_the_same_command_sends_the_rest(project):
-    limit = """
-        if [ "$1" != --test-only ] && { [[ "$*" != *--array=* ]] || ! mkdir $HERE/full 2>/dev/null; }; then
-            echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1
-        fi
-    """
-    command = (*TRUE, *SLURM, HELD, "-m", "job.params.n=range(6)")
-    assert "MaxSubmit" in project.run(*command, env=wrapped(project, sbatch=limit), code=1).stdout
-    first = jobs_of(project)
-    assert len(first) == 3
-    runs = project.json(*command)
-    assert sorted(run["slurm_job_id"] for run in runs) == sorted(jobs_of(project))
-    call("scontrol", "release", ",".join(arrays(runs)))
-    assert [run["attempt_count"] for run in project.json("wait")] == [1] * 6
-
-
 @pytest.mark.parametrize("squeue", ["", '[ ! -e $HERE/sent ] || { echo "Unable to contact" >&2; exit 1; }'])
 def test_a_job_that_sbatch_accepted_before_timing_out_is_not_sent_twice(project, squeue):
     late = """

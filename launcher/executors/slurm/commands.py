@@ -21,7 +21,7 @@ _VARIABLES_OF = {
 }
 
 
-class SlurmError(Exception):
+class SlurmError(OSError):
     pass
 
 

@@ -4,17 +4,22 @@ import contextlib
 import math
 import os
 import signal
+import sys
 import time
+from dataclasses import replace
 from datetime import datetime
 from typing import Optional
 
-from launcher.executors.slurm import commands
+from launcher.executors.slurm import commands, setup
 from launcher.executors.slurm.commands import SlurmError
-from launcher.executors.slurm.submission import SCRIPT
-from launcher.executors.slurm.watchdog import Errand
+from launcher.executors.slurm.submission import SCRIPT, SENT, Array, Sent
+from launcher.hardware.gpus import find_gpus
 from launcher.hardware.slurm import parse_fields
 from launcher.hardware.slurm_limits import parse_time
-from launcher.runs import states
+from launcher.runs import records, states
+from launcher.runs.spec import TUNER, RunSpec
+from launcher.worker.job import Placement
+from launcher.worker.watchdog import Errand
 
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 20.0, 300.0
 _GUESS_AFTER_S = 1.0  # a signalled job is told to save by then, whether or not Slurm has said why
@@ -24,12 +29,15 @@ _TRIES = 3
 
 
 class ThisJob:
-    def __init__(self) -> None:
+    """The Slurm executor's Allocation."""
+
+    def __init__(self, submission: str, array: Array, prepared: setup.Outcome) -> None:
         env = os.environ
-        self.index = int(env.get("SLURM_ARRAY_TASK_ID", 0))
-        self._is_array = "SLURM_ARRAY_JOB_ID" in env
-        # On an array's last element, SLURM_JOB_ID alone would mean the whole array.
-        self.id = f"{env['SLURM_ARRAY_JOB_ID']}_{self.index}" if self._is_array else env["SLURM_JOB_ID"]
+        self._submission, self._array, self._prepared = submission, array, prepared
+        self.job_id = own_job_id()
+        sent = records.read(f"{submission}/{SENT}", Sent) if "SLURM_RESTART_COUNT" in env else None
+        handed = [int(index) for index, job_id in sent.job_ids.items() if job_id == self.job_id] if sent else []
+        self.index = handed[-1] if handed else int(env.get("SLURM_ARRAY_TASK_ID", 0))  # of the task that it is for
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         self._reason: Optional[str] = None
         self._grace_end: Optional[str] = None
@@ -37,6 +45,21 @@ class ThisJob:
         self._end = math.inf
         self._poll_s = self._next_poll = math.inf
         self._signalled_at: dict[int, float] = {}
+
+    def place(self, spec: RunSpec) -> Optional[tuple[RunSpec, Placement]]:
+        assert spec.slurm
+        if self._prepared.failure and self.stop_reason(set(), True):  # it was Slurm that ended the script
+            return None
+        self._watch_for_preemption(spec.slurm.silent_grace_s)
+        gpus = find_gpus(os.environ)[1] if spec.resources.gpus else ()
+        placement = Placement(
+            devices=tuple(gpu.id for gpu in gpus),
+            gpu_name=gpus[0].name if gpus else None,
+            threads=int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None,
+            remarks=self._prepared.remarks,
+            failure=self._prepared.failure,
+        )
+        return setup.after_setup(spec), spreading(spec, placement)
 
     def seconds_left(self) -> Optional[int]:
         self._errand.send()
@@ -47,13 +70,13 @@ class ThisJob:
         self._end = time.monotonic() + limit - (used or 0)
         return limit - (used or 0)
 
-    def watch_for_preemption(self, silent_grace_s: dict[str, int]) -> None:
+    def _watch_for_preemption(self, silent_grace_s: dict[str, int]) -> None:
         """At the start of a GraceTime Slurm signals only job steps, and the worker is none: it has to ask."""
         if grace_s := silent_grace_s.get(os.environ.get("SLURM_JOB_PARTITION", "")):
             self._poll_s = min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, grace_s / 4))
             self._next_poll = time.monotonic() + self._poll_s
 
-    def interruption(self, caught: set[int], final: bool) -> Optional[str]:
+    def stop_reason(self, caught: set[int], final: bool) -> Optional[str]:
         """Why Slurm wants the job to stop, if it does. Waits for Slurm only if `final`, when the job has ended.
 
         No signal tells by itself: TERM is preemption or scancel, and our own signal the time limit or preemption.
@@ -77,8 +100,7 @@ class ThisJob:
             return "preempted"
         return None if final else "timeout"
 
-    def go_on(self, folder: str, flags: tuple[str, ...]) -> None:
-        """Queue the next attempt. Raises SlurmError if that cannot be done."""
+    def requeue(self) -> None:
         fields = self._show(_TRIES)
         if not fields:
             raise SlurmError("Slurm does not answer, and a requeue could revive a cancelled job")
@@ -86,17 +108,20 @@ class ThisJob:
         if cancelled or _was_requeued(fields, self._restarts):
             return
         try:
-            commands.run(["scontrol", "requeue", self.id])
+            commands.run(["scontrol", "requeue", self.job_id])
         except SlurmError:  # the site, or the user, forbids it
             if not _was_requeued(self._show(), self._restarts):
-                index = [f"--array={self.index}"] if self._is_array else []
-                commands.run(["sbatch", f"--dependency=afterany:{self.id}", *index, f"{folder}/{SCRIPT}"], flags=flags)
+                index = [f"--array={self.index}"] if "array" in self._array.flags else []
+                script = f"{self._submission}/{SCRIPT}"
+                commands.run(
+                    ["sbatch", f"--dependency=afterany:{self.job_id}", *index, script], flags=self._array.flags
+                )
 
-    def withdraw(self, *, cancelled: bool) -> None:
+    def release(self, *, cancelled: bool) -> None:
         """Undo a requeue of Slurm's own that has nothing left to do, and let Slurm show a cancelled run as such."""
         if cancelled or (self._reason == "preempted" and _was_requeued(self._show(), self._restarts)):
             with contextlib.suppress(SlurmError):
-                commands.run(["scancel", self.id])
+                commands.run(["scancel", self.job_id])
 
     def _show(self, tries: int = 1) -> dict[str, str]:
         """Empty if Slurm does not answer."""
@@ -106,8 +131,45 @@ class ThisJob:
         for attempt in range(tries):
             time.sleep(attempt)
             with contextlib.suppress(SlurmError):
-                return commands.run(["scontrol", "--oneliner", "show", "job", self.id])
+                return commands.run(["scontrol", "--oneliner", "show", "job", self.job_id])
         return ""
+
+
+def own_job_id() -> str:
+    """Empty outside a job. On an array's last element, SLURM_JOB_ID alone would mean the whole array."""
+    env = os.environ
+    is_array = "SLURM_ARRAY_JOB_ID" in env
+    return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if is_array else env.get("SLURM_JOB_ID", "")
+
+
+def in_this_step(placement: Placement) -> Placement:
+    """With what a container needs to know of the job step."""
+    cards = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    return replace(placement, passed=("SLURM_", "SLURMD_"), node_cards=tuple(cards.split(",")) if cards else ())
+
+
+def spreading(spec: RunSpec, placement: Placement) -> Placement:
+    """With the master's address, and the command that starts a task on each node or for each rank, if need be."""
+    env, need = os.environ, spec.resources
+    per_node = max(1, need.gpus) if spec.program.distributed == "ranks" else 1
+    master_addr = _first_node() if need.nodes > 1 else "127.0.0.1"
+    placement = replace(in_this_step(placement), job_id=own_job_id(), master_addr=master_addr)
+    own = spec.slurm.srun_args if spec.slurm else ()
+    if (need.nodes * per_node == 1 and not own) or TUNER in spec.program.target:
+        return placement
+    # Slurm 22.05's srun does not inherit --cpus-per-task.
+    cpus = [f"--cpus-per-task={env['SLURM_CPUS_PER_TASK']}"] if "SLURM_CPUS_PER_TASK" in env else []
+    shape = [f"--nodes={need.nodes}", f"--ntasks={need.nodes * per_node}", f"--ntasks-per-node={per_node}", *cpus]
+    options = ["--kill-on-bad-exit=1", "--wait=0", *own, "--export=ALL", "--input=all"]
+    task = [sys.executable, sys.argv[0], "launcher.executors.slurm.task"]
+    return replace(placement, spread=("srun", *shape, *options, *task))
+
+
+def _first_node() -> str:
+    """Rank 0's node. The batch step, and so this worker, may be on another."""
+    with contextlib.suppress(SlurmError, KeyError, IndexError):
+        return commands.run(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).split()[0]
+    return os.environ.get("SLURMD_NODENAME", os.uname().nodename)
 
 
 def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] = None) -> Optional[str]:

@@ -9,10 +9,11 @@ from typing import Optional
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.reasons import in_words
-from launcher.executors.slurm.submission import SENT, Sent, folder_of, token_in
+from launcher.executors.slurm.submission import SENT, Sent, backlog_of, folder_of, token_in
 from launcher.runs import process, records, states
-from launcher.runs.folder import Owner, SlurmTask
+from launcher.runs.folder import Launch
 from launcher.runs.status import Presence
+from launcher.runs.sweep import SweepFolder
 from launcher.worker.log import read_tail
 
 _ENDED = {
@@ -78,41 +79,59 @@ class Poller:
         self._uid, self._cluster = uid, cluster
         self._sibling: Optional[str] = None  # known once a job has been missed here
         self._jobs: Jobs = {}
+        self._backlogs: dict[SweepFolder, tuple[str, ...]] = {}
         self._error: Optional[str] = None
         self._asked = -math.inf
         self._pause = _FIRST_PAUSE_S / 1.5
         self._settled: dict[tuple[str, process.Process], tuple[float, Optional[Sent]]] = {}
 
-    def presence(self, results_dir: str, owner: Owner, task: SlurmTask) -> Presence:
+    def presence(self, results_dir: str, launch: Launch) -> Presence:
+        assert launch.owner and launch.owner.slurm
+        owner, task = launch.owner, launch.owner.slurm
         folder, key = folder_of(results_dir, task.token), (task.token, owner.process)
-        if key not in self._settled:
+        since, sent = self._settled.get(key, (0.0, None))
+        if key not in self._settled or (sent and sent.unsent and time.monotonic() > since + self._pause):
             submitting = process.is_alive(owner.process, owner.heartbeat)
             is_over = os.path.exists(f"{folder}/{SENT}")  # even if it is damaged: squeue knows the jobs
             sent = records.read(f"{folder}/{SENT}", Sent) if is_over else None
             if not is_over and submitting is not False:
                 return Presence(submitting, "being submitted")
-            long_ago = sent and sent.at < time.time() - _CLOCK_SKEW_S
+            long_ago = sent and not sent.unsent and sent.at < time.time() - _CLOCK_SKEW_S
             self._settled[key] = -math.inf if long_ago else time.monotonic(), sent
         since, sent = self._settled[key]
-        place = task.token, task.index
-        job = self._jobs.get(place)
+        job = self._job_of(task.token, task.index, sent)
         if time.monotonic() > self._asked + self._pause or (self._asked < since and not (job and job.active)):
             self._ask()
-        if place not in self._jobs and not self._error:
+        if not (self._job_of(task.token, task.index, sent) or self._error):
             self._look_further()
-        job = self._jobs.get(place)
+        job = self._job_of(task.token, task.index, sent)
         job_id = job.id if job else sent.job_ids.get(str(task.index)) if sent else None
         if self._error:
             return Presence(None, f"Slurm cannot be asked: {self._error}", job_id)
         if job and job.active:
             queued = job.state != "RUNNING"
             return Presence(True, in_words(job.id, job.state, job.reason) if queued else None, job_id, queued)
+        if sent and task.index in sent.unsent:
+            return Presence(True, self._why_unsent(SweepFolder(results_dir, launch.sweep or "")), queued=True)
         if sent and str(task.index) not in sent.job_ids:
             return Presence(False, f"not submitted: {sent.error}")
         if not job and self._is_hidden():
             fix = "its owner can see it, and `launcher cancel` gives it up"
             return Presence(None, f"Slurm does not show other users' jobs; {fix}", job_id)
         return _gone(folder, job, job_id) if job_id else Presence(False, "not submitted: the launcher was stopped")
+
+    def _job_of(self, token: str, index: int, sent: Optional[Sent]) -> Optional[Job]:
+        """A task may have been handed the job of another index."""
+        given = sent.job_ids.get(str(index), "") if sent else ""
+        handed = self._jobs.get((token, int(given.partition("_")[2] or 0)))
+        return self._jobs.get((token, index)) or (handed if handed and handed.id == given else None)
+
+    def _why_unsent(self, sweep: SweepFolder) -> str:
+        if sweep not in self._backlogs:
+            self._backlogs[sweep] = backlog_of(sweep)
+        is_fed = any(job.active and token in self._backlogs[sweep] for (token, _), job in self._jobs.items())
+        how = "" if is_fed else "; no job of its sweep is left to send it, so run `launcher wait` or the same command"
+        return f"waiting for room under the site's submit limit{how}"
 
     def _ask(self) -> None:
         try:

@@ -1,49 +1,42 @@
 """Group runs into job arrays, and render their scripts."""
 
 import hashlib
+import json
 import shlex
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any, Optional
 
+from launcher.executors.interface import Submission, Task
 from launcher.executors.slurm import setup
-from launcher.executors.slurm.submission import Task, folder_of
+from launcher.executors.slurm.submission import Array, folder_of
 from launcher.runs import codec
 from launcher.runs.spec import RunSpec, Slurm
+from launcher.runs.sweep import Member
 from launcher.transport import bundle
 
-
-@dataclass(frozen=True)
-class Array:
-    token: str
-    members: tuple[int, ...]  # indices into the runs that it was planned from
-    tasks: tuple[Task, ...]
-    flags: dict[str, Any]
-    script: str
-    throttle: Optional[int]
-    after: Optional[int]  # the array that must end first, where there are more arrays than max_parallel
-    cluster: Optional[str]
+_BATCH_STEP = ("launcher.host.work", "launcher.executors.slurm.batch")
 
 
-def plan_arrays(runs: list[RunSpec], tasks: list[Task], workdirs: list[str]) -> list[Array]:
-    """`runs` share a results folder. Equal arguments give equal scripts, so a dry run shows the very ones."""
+def render_arrays(tasks: list[Task]) -> list[Submission]:
+    """Each submission's text is its script, and its details are an Array."""
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for index, spec in enumerate(runs):
-        groups[codec.dumps(spec.slurm), workdirs[index]].append(index)
+    for index, task in enumerate(tasks):
+        groups[codec.dumps(task.spec.slurm), task.workdir].append(index)
     chunks = []
     for members in groups.values():
-        size = max(1, _request(runs[members[0]]).max_array_size)
+        size = max(1, request_of(tasks[members[0]].spec).max_array_size)
         chunks += [members[start : start + size] for start in range(0, len(members), size)]
-    limit = min(filter(None, (_request(spec).max_parallel for spec in runs)), default=None)
-    arrays = []
-    for number, (members, throttle) in enumerate(zip(chunks, share(limit, [len(chunk) for chunk in chunks]))):
-        spec, own = runs[members[0]], tuple(tasks[index] for index in members)
+    limit = min(filter(None, (request_of(task.spec).max_parallel for task in tasks)), default=None)
+    submissions: list[Submission] = []
+    for members, throttle in zip(chunks, share(limit, [len(chunk) for chunk in chunks])):
+        first, own = tasks[members[0]], tuple(Member(tasks[index].id, tasks[index].launch) for index in members)
+        spec = first.spec
         token = hashlib.sha256(codec.dumps([spec.results_dir, spec.slurm, own]).encode()).hexdigest()[:16]
-        flags = _flags(spec, token, workdirs[members[0]], len(members), throttle)
-        after = number - limit if limit and number >= limit else None
-        script = _render(spec, token, flags)
-        arrays.append(Array(token, tuple(members), own, flags, script, throttle, after, _request(spec).cluster))
-    return arrays
+        flags = _flags(spec, token, first.workdir, len(members), throttle)
+        after = submissions[-limit].details["token"] if limit and len(submissions) >= limit else None
+        array = Array(token, own, flags, throttle, after, request_of(spec).cluster)
+        submissions.append(Submission(tuple(members), _render(spec, token, flags), json.loads(codec.dumps(array))))
+    return submissions
 
 
 def share(limit: Optional[int], sizes: list[int]) -> list[Optional[int]]:
@@ -61,7 +54,7 @@ def array_flag(indices: list[int], throttle: Optional[int]) -> str:
     return (f"{indices[0]}-{indices[-1]}" if whole else ",".join(map(str, indices))) + f"%{throttle}" * bool(throttle)
 
 
-def _request(spec: RunSpec) -> Slurm:
+def request_of(spec: RunSpec) -> Slurm:
     assert spec.slurm
     return spec.slurm
 
@@ -77,13 +70,13 @@ def _flags(spec: RunSpec, token: str, workdir: str, size: int, throttle: Optiona
     }
     if size > 1:
         flags["array"] = array_flag(list(range(size)), throttle)
-    return {**flags, **_request(spec).flags}
+    return {**flags, **request_of(spec).flags}
 
 
 def _render(spec: RunSpec, token: str, flags: dict[str, Any]) -> str:
     """The worker is the batch step itself, with no srun between it and Slurm's signals."""
-    request, folder = _request(spec), folder_of(spec.results_dir, token)
-    worker = shlex.join([request.python, bundle.path_in(spec.results_dir), "launcher.executors.slurm.batch", folder])
+    request, folder = request_of(spec), folder_of(spec.results_dir, token)
+    worker = shlex.join([request.python, bundle.path_in(spec.results_dir), *_BATCH_STEP, folder])
     options = [
         f"#SBATCH --{flag}" if value is True else f"#SBATCH --{flag}={shlex.quote(str(value))}"
         for flag, value in sorted(flags.items())

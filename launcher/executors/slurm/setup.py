@@ -49,7 +49,12 @@ def script_lines(spec: RunSpec, folder: str, worker: str) -> list[str]:
         '(umask 077; : >"$LAUNCHER_SETUP_OUTPUT") && exec 198>&1 199>&2 >>"$LAUNCHER_SETUP_OUTPUT" 2>&1',
         *([_LOGIN] if spec.tunnel or re.search(r"\b(module|ml)\s", text) else []),
         # The launching shell may have activated the very same environment, which then changes nothing.
-        *([] if "activate" in text else ["export LAUNCHER_SETUP_PYTHON=$(command -v python3)"]),
+        # A job that another job submitted has had its setup once already, so it keeps the first answer.
+        *(
+            []
+            if "activate" in text
+            else ["export LAUNCHER_SETUP_PYTHON=${LAUNCHER_SETUP_PYTHON-$(command -v python3)}"]
+        ),
         f"trap {shlex.quote(_ON_ERROR)} ERR",
         f"trap {shlex.quote(on_exit)} EXIT",
         "",

@@ -6,26 +6,30 @@ Its name stands in the script's path, which squeue shows. So a job is found even
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Any, Optional
 
+from launcher.runs import records
 from launcher.runs.folder import RECORDS
+from launcher.runs.sweep import Member, SweepFolder
 
-SCRIPT, TASKS, SENT, ENDINGS = "job.sh", "tasks.json", "sent.json", "endings"
+SCRIPT, TASKS, SENT = "job.sh", "tasks.json", "sent.json"
+BACKLOG = "backlog"  # in the sweep's folder
 _TOKEN = re.compile(rf"/slurm/([0-9a-f]{{16}})/{re.escape(SCRIPT)}")
 
 
 @dataclass(frozen=True)
-class Task:
-    id: str
-    launch: int
+class Array:
+    token: str
+    tasks: tuple[Member, ...]  # by array index
+    flags: dict[str, Any]
+    throttle: Optional[int] = None
+    after: Optional[str] = None  # the array that must end first, where there are more arrays than max_parallel
+    cluster: Optional[str] = None
 
 
 @dataclass(frozen=True)
-class Tasks:
-    tasks: tuple[Task, ...]  # by array index
-    flags: tuple[str, ...]  # the names of the script's flags
-    sweep: tuple[str, ...]  # the tokens of all the submissions of the same command
-    halt_after: Optional[int] = None
+class Backlog:
+    tokens: tuple[str, ...]  # of all the sweep's arrays, in order
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,16 @@ class Sent:
     at: float
     job_ids: dict[str, str] = field(default_factory=dict)  # by array index
     error: Optional[str] = None  # why the other tasks were not submitted
+    unsent: tuple[int, ...] = ()  # those of them that are to follow once there is room
 
 
 def folder_of(results_dir: str, token: str) -> str:
     return f"{results_dir}/{RECORDS}/slurm/{token}"
+
+
+def backlog_of(sweep: SweepFolder) -> tuple[str, ...]:
+    found = records.read(sweep.file(BACKLOG), Backlog)
+    return found.tokens if found else ()
 
 
 def results_dir_of(folder: str) -> str:

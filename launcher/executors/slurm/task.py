@@ -9,29 +9,20 @@ import select
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
-from typing import Any, Optional
+from dataclasses import replace
+from typing import Optional
 
+from launcher.executors.slurm.job import in_this_step
 from launcher.hardware.gpus import visible_devices
 from launcher.runs import records
-from launcher.runs.spec import RunSpec
 from launcher.worker.command import RANK_EXITS
-from launcher.worker.job import Placement, prepare, true_exit_code
+from launcher.worker.job import ORDERS, Orders, Placement, prepare, true_exit_code
 from launcher.worker.log import Log
 from launcher.worker.outcome import YIELD_EXIT
 from launcher.worker.signals import Signals
 from launcher.worker.supervise import Stop, Supervisor, Watch
 
-ORDERS = "task.json"
 _APPEAR_S = 60
-
-
-@dataclass(frozen=True)
-class Orders:
-    spec: RunSpec
-    values: dict[str, Any]
-    threads: Optional[int]
-    snapshot: Optional[str] = None
 
 
 def main() -> int:
@@ -45,7 +36,7 @@ def main() -> int:
     own = f"{attempt_dir}/task-{rank}"
     os.makedirs(own, exist_ok=True)
     log = Log(os.dup(sys.stdout.fileno()), label=label)
-    placement = Placement(variables=variables, threads=orders.threads, spread=("srun",))
+    placement = in_this_step(Placement(variables=variables, threads=orders.threads, spread=("srun",)))
     job = prepare(spec, values, own, placement, log, orders.snapshot)
 
     def stop() -> Optional[Stop]:

@@ -1,4 +1,4 @@
-"""The local and pool executors: hand runs to a dispatcher that outlives the command."""
+"""Hand runs to a dispatcher that outlives the command."""
 
 import contextlib
 import json
@@ -9,22 +9,21 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import IO, Optional
+from typing import IO
 
+from launcher.executors.interface import news
 from launcher.runs import process
 from launcher.runs.folder import RECORDS, Owner
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence
 from launcher.transport import bundle
 
-_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_PACKAGE_ROOT = os.path.abspath(f"{__file__}/../../../..")
+_DISPATCHER = "launcher.executors.pool.dispatcher"
 _START = (
     f"import sys; root = {_PACKAGE_ROOT!r}; root in sys.path or sys.path.insert(0, root); "
-    "from launcher.executors.dispatcher import main; main()"
+    "from launcher.host.work import main; main()"
 )
-# Gets an item as each dispatcher of this process exits, so that whoever follows its runs need not wait for a poll.
-exits: "SimpleQueue[int]" = SimpleQueue()
 _spares: "list[subprocess.Popen[str]]" = []
 
 
@@ -44,19 +43,19 @@ def needs_only_cpus(spec: RunSpec) -> bool:
 
 
 @contextlib.contextmanager
-def open_queue(results_dir: str, halt_after: Optional[int]) -> Iterator[Queue]:
+def open_queue(results_dir: str) -> Iterator[Queue]:
     """A run may start once the next has been added, or the block has ended."""
     log = f"{results_dir}/{RECORDS}/dispatchers/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.log"
     os.makedirs(os.path.dirname(log), exist_ok=True)
-    start = [bundle.install(results_dir), "launcher.executors.dispatcher"] if bundle.running_from() else ["-c", _START]
+    start = [bundle.install(results_dir), "launcher.host.work"] if bundle.running_from() else ["-c", _START]
     with open(log, "ab") as output:
         dispatcher = _spares.pop() if _spares and _spares[-1].poll() is None else _start(start, output.fileno())
     assert dispatcher.stdin
     owner = Owner(process.identify(dispatcher.pid), log)
-    threading.Thread(target=lambda: exits.put(dispatcher.wait()), daemon=True).start()
+    threading.Thread(target=lambda: news.put(dispatcher.wait()), daemon=True).start()
     try:
         with dispatcher.stdin as pipe:
-            print(json.dumps([log, halt_after]), file=pipe, flush=True)
+            print(json.dumps(log), file=pipe, flush=True)
             yield Queue(owner, pipe)
     except BrokenPipeError:  # which would pass for a closed stdout, and end the command without a word
         raise OSError(f"the dispatcher died while it was being given runs; see {log}") from None
@@ -77,7 +76,7 @@ def spare_dispatcher() -> Iterator[None]:
 
 def _start(arguments: list[str], output: int) -> "subprocess.Popen[str]":
     return subprocess.Popen(
-        [sys.executable, *arguments], stdin=subprocess.PIPE, stdout=output, stderr=output, text=True,
+        [sys.executable, *arguments, _DISPATCHER], stdin=subprocess.PIPE, stdout=output, stderr=output, text=True,
         start_new_session=True, cwd="/",  # where no file of the user's can shadow a module
     )  # fmt: skip
 

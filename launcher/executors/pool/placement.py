@@ -5,7 +5,7 @@ import os
 import time
 from typing import Optional, Protocol
 
-from launcher.executors.leases import Lease, Leases
+from launcher.executors.pool.leases import Lease, Leases
 from launcher.hardware.facts import Gpu
 from launcher.hardware.gpus import device_env, find_gpus, held_memory, match_device
 from launcher.hardware.limits import usable_cpus, usable_memory

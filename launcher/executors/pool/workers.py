@@ -8,7 +8,6 @@ import array
 import contextlib
 import json
 import os
-import select
 import signal
 import socket
 import threading
@@ -16,17 +15,19 @@ import time
 from dataclasses import dataclass, replace
 from typing import NoReturn, Optional
 
-from launcher.executors.leases import Lease
+from launcher.executors.interface import Advance
+from launcher.executors.pool.leases import Lease
 from launcher.runs import codec, process, states
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.process import Process
 from launcher.runs.spec import RunSpec
+from launcher.runs.sweep import SweepFolder
 from launcher.worker.attempt import STOP_SIGNALS, complain, run_attempt
 from launcher.worker.job import Placement
 from launcher.worker.signals import Signals
 
 _COMPLETED_EXIT, _OTHER_EXIT = 0, 3
-_COMPLETED, _NOT_COMPLETED = b".", b"x"  # what a worker says
+_COMPLETED = b"."  # what a worker says
 _YOUNG_S = 10.0  # which also bounds the age of whatever a worker has cached
 _MOST_FDS = 250  # that one message can carry
 
@@ -36,6 +37,10 @@ class Run:
     folder: RunFolder
     launch: Launch
     spec: RunSpec
+
+    @property
+    def sweep(self) -> SweepFolder:
+        return SweepFolder(self.spec.results_dir, self.launch.sweep or "")
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,9 @@ class _Worker:
 
 
 class Workers:
-    def __init__(self, signals: Signals) -> None:
-        self._signals = signals
+    def __init__(self, signals: Signals, advance: Advance) -> None:
+        self._signals, self._advance = signals, advance
         self._all: dict[int, _Worker] = {}
-        self.any_completed = False
 
     def __len__(self) -> int:
         return len(self._all)
@@ -72,9 +76,6 @@ class Workers:
 
     def channels(self) -> list[int]:
         return [worker.channel.fileno() for worker in self._all.values() if worker.channel]
-
-    def have_news(self) -> bool:
-        return bool(select.select(self.channels(), [], [], 0)[0])
 
     def start(self, run: Run, placement: Placement, lease: Lease) -> None:
         idle = next((worker for worker in self._all.values() if worker.channel and not worker.run), None)
@@ -103,13 +104,9 @@ class Workers:
         for worker in self._all.values():
             if worker.channel and worker.channel.fileno() in readable:
                 with contextlib.suppress(OSError):
-                    word = worker.channel.recv(1)
-                    if word == _COMPLETED:
-                        worker.run, self.any_completed = None, True
-                        continue
-                    if word == _NOT_COMPLETED and worker.run:
-                        ended.append((worker.run, worker.process))
+                    if worker.channel.recv(1) == _COMPLETED:
                         worker.run = None
+                        continue
                 worker.hang_up()
         while self._all:
             pid, status = os.waitpid(-1, os.WNOHANG)
@@ -117,9 +114,7 @@ class Workers:
                 break
             worker = self._all.pop(pid)
             worker.hang_up()
-            if os.waitstatus_to_exitcode(status) == _COMPLETED_EXIT:
-                self.any_completed = True
-            elif worker.run:
+            if os.waitstatus_to_exitcode(status) != _COMPLETED_EXIT and worker.run:
                 ended.append((worker.run, worker.process))
         return ended
 
@@ -130,7 +125,7 @@ class Workers:
             self._signals.close()
             for channel in filter(None, [ours, *(worker.channel for worker in self._all.values())]):
                 channel.close()  # or no worker would notice the dispatcher's end
-            _work(theirs, (run, placement, lease))
+            _work(theirs, (run, placement, lease), self._advance)
         if theirs:
             theirs.close()
         self._all[pid] = _Worker(process.identify(pid), run, ours)
@@ -142,7 +137,7 @@ def _is_plain(spec: RunSpec) -> bool:
     return not (spec.container or fetches)
 
 
-def _work(channel: Optional[socket.socket], task: Optional[tuple[Run, Placement, Lease]]) -> NoReturn:
+def _work(channel: Optional[socket.socket], task: Optional[tuple[Run, Placement, Lease]], advance: Advance) -> NoReturn:
     code = _OTHER_EXIT
     try:
         os.setsid()
@@ -153,9 +148,8 @@ def _work(channel: Optional[socket.socket], task: Optional[tuple[Run, Placement,
             lease.sign(me)
             attempt = run_attempt(run.folder, run.launch, run.spec, placement, signals)
             completed = attempt is not None and attempt.state == states.COMPLETED
-            if channel and attempt and not completed:  # before the device is free, in time to halt the sweep
-                with contextlib.suppress(OSError):
-                    channel.send(_NOT_COMPLETED)
+            if attempt and not attempt.retry:  # before the device is free, in time to halt the sweep
+                advance(run.sweep, attempt)
             lease.release()
             if not completed:
                 break

@@ -1,11 +1,10 @@
 """The detached process that carries out one launch on this machine, giving each attempt to a worker.
 
-It reads a line of settings from stdin, then its queue until that closes, which it also does if the launcher is killed.
+It reads the path of its log from stdin, then its queue until that closes, which it also does if the launcher is killed.
 """
 
 import contextlib
 import gc
-import itertools
 import json
 import os
 import signal
@@ -14,9 +13,10 @@ import time
 from collections import deque
 from typing import Optional
 
-from launcher.executors.placement import Placer
-from launcher.executors.pool import needs_only_cpus
-from launcher.executors.workers import Run, Workers
+from launcher.executors.interface import Advance
+from launcher.executors.pool.placement import Placer
+from launcher.executors.pool.queue import needs_only_cpus
+from launcher.executors.pool.workers import Run, Workers
 from launcher.hardware.limits import oom_kills
 from launcher.runs import process, records, states
 from launcher.runs.folder import Attempt, RunFolder
@@ -26,7 +26,7 @@ from launcher.worker.signals import Signals
 from launcher.worker.tree import kill_survivors
 
 _POLL_S, _SLOWEST_POLL_S = 0.25, 2.0  # for what others free; our own workers wake us
-_MOST_STILLBIRTHS = 3
+_MOST_FAILED_STARTS = 3
 
 
 class _Lane:
@@ -78,16 +78,15 @@ class _Inbox:
 
 
 class _Dispatcher:
-    def __init__(self, heartbeat: str, halt_after: Optional[int]) -> None:
-        self._heartbeat, self._halt_after = heartbeat, halt_after
+    def __init__(self, heartbeat: str, advance: Advance) -> None:
+        self._heartbeat, self._advance = heartbeat, advance
         self._lanes = {False: _Lane(), True: _Lane()}  # by `needs_only_cpus`
         self._inbox = _Inbox(self._lanes)
         self._me = process.identify(os.getpid())
         self._signals = Signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         self._beat_at = time.monotonic()
-        self._workers = Workers(self._signals)
-        self._endings: list[tuple[str, Optional[str], Optional[int]]] = []
-        self._stillbirths: dict[str, int] = {}
+        self._workers = Workers(self._signals, advance)
+        self._failed_starts: dict[str, int] = {}
 
     def run(self) -> None:
         while self._workers or self._blocked() or self._inbox.fds:
@@ -148,9 +147,9 @@ class _Dispatcher:
                 lane.say_waiting(lane.placer.waiting_for())
                 return
             placement, lease = placed
-            if self._halt_after and self._workers.have_news():  # the device may come from a run that ends the sweep
+            if run.folder.is_marked(run.launch.number, "cancel"):  # by the run that has just freed the device
                 lease.close()
-                return
+                continue
             lane.leave_head()
             self._workers.start(run, placement, lease)
 
@@ -167,10 +166,7 @@ class _Dispatcher:
         return run
 
     def _reap(self, readable: list[int]) -> None:
-        ended = self._workers.collect(readable)
-        if self._workers.any_completed:
-            self._halt_after = None
-        for run, worker in ended:
+        for run, worker in self._workers.collect(readable):
             try:
                 self._after(run, worker)
             except OSError as error:
@@ -184,38 +180,27 @@ class _Dispatcher:
         if attempt is None or attempt.worker.pid != worker.pid:
             if listing.completed or listing.marked("cancel"):
                 return
-            attempt = self._stillborn(run, worker, listing.attempt)
+            attempt = self._record_failed_start(run, worker, listing.attempt)
         elif attempt.state == states.RUNNING:
             attempt = settle_lost(run.folder, run.spec, attempt)
+        elif not attempt.retry:
+            return  # its worker has advanced the sweep
         if attempt is None or attempt.retry:
             self._lanes[needs_only_cpus(run.spec)].put_first(run)
-        elif attempt.state != states.CANCELLED:
-            self._endings.append((attempt.state, attempt.cause, attempt.exit_code))
-            self._halt_if_hopeless()
+        else:
+            self._advance(run.sweep, attempt)
 
-    def _stillborn(self, run: Run, worker: Process, last: int) -> Optional[Attempt]:
+    def _record_failed_start(self, run: Run, worker: Process, last: int) -> Optional[Attempt]:
         """The worker died without a readable record. Returns None to try again."""
         kill_survivors(worker)
-        count = self._stillbirths[run.folder.path] = self._stillbirths.get(run.folder.path, 0) + 1
-        if count < _MOST_STILLBIRTHS:
+        count = self._failed_starts[run.folder.path] = self._failed_starts.get(run.folder.path, 0) + 1
+        if count < _MOST_FAILED_STARTS:
             return None
         detail = f"its worker could not start; see {self._heartbeat}"
         attempt = Attempt(last + 1, run.launch.number, worker, time.time(), states.FAILED, cause="crash", detail=detail)
         os.mkdir(run.folder.attempt_dir(attempt.number))
         records.write(run.folder.of_attempt(attempt.number), attempt)
         return attempt
-
-    def _halt_if_hopeless(self) -> None:
-        reason = states.halt_reason(self._endings, self._halt_after)
-        if reason:
-            self._halt_after = None
-            while self._inbox.fds:
-                self._inbox.read()
-            for lane in self._lanes.values():
-                for run in filter(None, itertools.chain([lane.head], itertools.starmap(self._load, lane.queue))):
-                    if not _is_replaced(run):
-                        run.folder.mark(run.launch.number, "cancel", reason)
-                lane.queue.clear()
 
 
 def _is_withdrawn(run: Run) -> bool:
@@ -234,18 +219,19 @@ def _is_replaced(run: Run) -> bool:
     return launch is not None and launch.owner != run.launch.owner
 
 
-def main() -> None:
+def main(advance: Advance) -> int:
     oom_kills()  # finds the cgroup once, for all workers
     with open(0, "rb", buffering=0, closefd=False) as queue:  # unbuffered, to leave the runs that follow
         settings = queue.readline()
     if not settings.endswith(b"\n"):
-        return  # a spare whose command was killed
-    heartbeat, halt_after = json.loads(settings)
+        return 0  # a spare whose command was killed
+    heartbeat = json.loads(settings)
     with open(heartbeat, "ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     gc.freeze()  # so that collections in a worker do not copy our pages
-    _Dispatcher(heartbeat, halt_after).run()
+    _Dispatcher(heartbeat, advance).run()
     with contextlib.suppress(OSError):
         if not os.path.getsize(heartbeat):
             os.unlink(heartbeat)
+    return 0

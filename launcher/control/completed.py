@@ -1,0 +1,23 @@
+"""Bring completed runs up to date with metrics or a store that the command has added since."""
+
+from dataclasses import replace
+
+from launcher.control.backfill import backfill
+from launcher.control.decision import Decision
+from launcher.control.preflight import Checked, through
+from launcher.control.reread import reread
+from launcher.transport.calls import call
+
+
+def catch_up(checked: Checked, decisions: list[Decision]) -> None:
+    """Replaces those runs' decisions with ones that hold the new metrics, and notes on what was done."""
+    for batch in checked.batches:
+        if indices := [index for index in batch.indices if decisions[index].reread]:
+            specs = [checked.runs[index] for index in indices]
+            asked = [replace(decisions[i], status=replace(decisions[i].status, tunnel=None)) for i in indices]
+            for index, decision in zip(indices, through(specs[0].tunnel, call(specs[0].tunnel, reread, specs, asked))):
+                decisions[index] = decision
+    for index, (spec, decision) in enumerate(zip(checked.runs, decisions)):
+        if decision.backfill:
+            notes = call(spec.tunnel, backfill, spec, replace(decision.status, tunnel=None))
+            decisions[index] = replace(decision, notes=(*decision.notes, *notes))

@@ -1,0 +1,114 @@
+"""The one way in which runs are launched: plan, check, submit. The command line and the Python API only show it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Optional
+
+from launcher.control import completed, places
+from launcher.control.decision import ADOPT, LAUNCHING, Decision
+from launcher.control.follow import advance_waiting, follow
+from launcher.control.machines import Machines
+from launcher.control.preflight import Batch, Checked, preflight, through
+from launcher.control.sharing import open_to_group
+from launcher.control.snapshot import Tree, blob_batches
+from launcher.control.study import Study
+from launcher.host.submit import Dispatch, Order, dispatch
+from launcher.runs import states
+from launcher.runs.plan import Plan
+from launcher.runs.problems import Refused
+from launcher.runs.process import counted_interrupts
+from launcher.runs.spec import Tunnel
+from launcher.runs.status import RunStatus
+from launcher.storage import snapshots
+from launcher.transport.calls import call
+
+if TYPE_CHECKING:
+    from launcher.config.compose import Composition
+
+
+@dataclass(frozen=True)
+class Request:
+    composition: "Optional[Composition]" = None  # a retry has none, and so does without Hydra
+    plan: Optional[Plan] = None  # where the overrides alone do not say what to run
+    machines: Machines = field(default_factory=Machines)
+    rerun: bool = False
+    dry_run: bool = False
+    detach: bool = False
+    study: Study = field(default_factory=Study)  # filled in if a sweeper picks points from results
+
+
+@dataclass(frozen=True)
+class Launched:
+    checked: Checked
+    decisions: list[Decision]
+    runs: list[RunStatus]  # whoever follows them keeps this list up to date
+    interrupts: int = 0  # Ctrl-C does not cut a submission short. The caller deals with it
+    is_awaited: bool = False  # a sweeper needs the results
+
+
+def launch(request: Request) -> Iterator[Launched]:
+    """Yields each plan once it is submitted: one, unless a sweeper picks further points. Raises Refused."""
+    if not request.composition:
+        assert request.plan
+        yield _launch_plan(request.plan, request, partial(dispatch, None))
+        return
+    from launcher.control.session import Session  # Hydra is slow to import
+
+    session = Session(request.composition, request.machines, request.plan, request.study)
+    for plan in session.plans(dry_run=request.dry_run, detach=request.detach):
+        try:
+            plan, hydra_launcher = session.launcher_for(plan)
+            launched = replace(_launch_plan(plan, request, hydra_launcher), is_awaited=session.needs_results)
+        except Refused as refusal:
+            session.tell(refusal)
+            continue
+        yield launched
+        for _ in follow(launched.runs) if launched.is_awaited else ():
+            pass
+        session.tell(launched.runs)
+
+
+def _launch_plan(plan: Plan, request: Request, send: Dispatch) -> Launched:
+    checked = preflight(plan, request.machines.only, rerun=request.rerun, with_commands=request.dry_run)
+    if checked.problems:
+        raise Refused(*checked.problems, total_runs=plan.total)
+    decisions = [checked.decisions[index] for index in range(len(checked.runs))]
+    if request.dry_run:
+        return Launched(checked, decisions, [decision.status for decision in decisions])
+    # A sweep that has a completed run is not hopeless, and its failures must not keep the rest from ever starting.
+    has_hope = not request.rerun and any(decision.status.state == states.COMPLETED for decision in decisions)
+    with counted_interrupts() as interrupts:
+        for batch in checked.batches:
+            _submit(checked, batch, decisions, request.rerun, None if has_hope else plan.halt_after, send)
+        advance_waiting([decision.status for decision in decisions if decision.action not in LAUNCHING])
+        completed.catch_up(checked, decisions)  # last, so that no run waits for it
+    return Launched(checked, decisions, [decision.status for decision in decisions], len(interrupts))
+
+
+def _submit(
+    checked: Checked, batch: Batch, decisions: list[Decision], rerun: bool, halt_after: Optional[int], send: Dispatch
+) -> None:
+    """Replaces the batch's decisions with what was done."""
+    first = checked.runs[batch.indices[0]]
+    names = {decisions[index].status.id: checked.runs[index].name for index in batch.indices}
+    places.remember(places.Place(first.results_dir, first.tunnel, names))
+    indices = [index for index in batch.indices if decisions[index].action in (*LAUNCHING, ADOPT)]
+    call(first.tunnel, open_to_group, first.results_dir, sorted({os.path.dirname(run_id) for run_id in names} - {""}))
+    if not indices:
+        return
+    if batch.tree and any(decisions[index].action in LAUNCHING for index in indices):
+        _store_snapshot(batch.tree, first.results_dir, first.tunnel)
+    # Batches cannot see each other's spending, so each gets its share.
+    budget = first.budget and (first.budget - checked.projection.spent) * len(batch.indices) / len(decisions)
+    specs = [checked.runs[index] for index in indices]
+    order = Order(specs, batch.code, batch.rendered, rerun, halt_after, budget)
+    for index, done in zip(indices, through(first.tunnel, send(order))):
+        decisions[index] = Decision(done.action, done.status, done.notes or decisions[index].notes)
+
+
+def _store_snapshot(tree: Tree, results_dir: str, tunnel: Optional[Tunnel]) -> None:
+    for blobs in blob_batches(tree, call(tunnel, snapshots.missing_blobs, results_dir, tree.manifest)):
+        call(tunnel, snapshots.store_blobs, results_dir, blobs)
+    call(tunnel, snapshots.materialise, results_dir, tree.manifest)

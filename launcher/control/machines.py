@@ -1,0 +1,41 @@
+"""Look at each machine that runs would execute on once, for the planner and the checks alike."""
+
+from dataclasses import dataclass, field
+from typing import Any, Optional
+
+from launcher.executors import registry
+from launcher.hardware.facts import Machine
+from launcher.host.inspect import inspect
+from launcher.runs.problems import Problem, Refused
+from launcher.runs.spec import Tunnel
+from launcher.transport.calls import call
+
+
+@dataclass
+class Machines:
+    seen: dict[tuple[Optional[Tunnel], str, str], Machine] = field(
+        default_factory=dict
+    )  # also by executor and question
+    last: Optional[Machine] = None
+
+    @property
+    def only(self) -> Optional[Machine]:
+        return self.last if len(self.seen) == 1 else None
+
+    def look(self, cluster: Optional[dict[str, Any]] = None) -> Machine:
+        """With no cluster section, the machine of the last one, or else this one."""
+        if cluster is None:
+            return self.last or inspect(registry.DEFAULT, {})
+        from launcher.plan.slurm import routing_flags
+        from launcher.plan.tunnel import tunnel_of  # slow to import, and a retry never gets here
+
+        tunnel, name = tunnel_of(cluster), cluster["executor"]
+        question = routing_flags(cluster) if name == "slurm" else {}
+        key = tunnel, name, repr(question)
+        if key not in self.seen:
+            try:
+                self.seen[key] = call(tunnel, inspect, name, question)
+            except OSError as error:
+                raise Refused(Problem("cluster.ssh_tunnel" if tunnel else "cluster", f"{error}.")) from None
+        self.last = self.seen[key]
+        return self.last

@@ -1,0 +1,66 @@
+"""Carry out a launch inside a scheduler's job: run one attempt, then requeue if the run is to go on."""
+
+from dataclasses import replace
+from typing import Optional
+
+from launcher.executors.interface import Advance, Allocation
+from launcher.runs import process, records, states
+from launcher.runs.folder import Attempt, Launch, RunFolder
+from launcher.runs.spec import Limits, RunSpec
+from launcher.runs.sweep import SweepFolder
+from launcher.worker.attempt import run_attempt, settle_lost
+from launcher.worker.watchdog import watched
+
+_SPARE_S = 5  # to record the ending and requeue before the scheduler's own limit
+
+
+def carry_out(allocation: Allocation, results_dir: str, launch: Launch, advance: Advance) -> int:
+    """Returns the exit code for the scheduler."""
+    folder, spec = RunFolder(f"{results_dir}/{launch.id}"), launch.spec()
+    attempt = _previous(folder, spec, launch.number, allocation.job_id)
+    if attempt is None or attempt.retry:
+        placed = allocation.place(spec)
+        if not placed:
+            return 1
+        spec = replace(placed[0], limits=_within(spec.limits, allocation.seconds_left()))
+        with watched():
+            attempt = run_attempt(folder, launch, spec, replace(placed[1], interruption=allocation.stop_reason))
+    sweep = SweepFolder(results_dir, launch.sweep or "")
+    if attempt is None or attempt.state == states.RUNNING:
+        print(f"launcher: {launch.id} is complete, cancelled, removed, or in another job's hands", flush=True)
+        advance(sweep, None)
+        return 0
+    print(f"launcher: {launch.id} {attempt.state}; its log is {folder.of_attempt(attempt.number, 'log')}", flush=True)
+    if attempt.retry:
+        try:
+            allocation.requeue()
+        except OSError as error:
+            attempt = replace(attempt, retry=False, detail=f"it could not be queued again: {error}")
+            records.write(folder.of_attempt(attempt.number), attempt)
+    if not attempt.retry:
+        is_cancelled = attempt.state == states.CANCELLED
+        if not is_cancelled or folder.is_marked(launch.number, "cancel"):  # whoever empties the queue wants it empty
+            advance(sweep, attempt)
+        allocation.release(cancelled=is_cancelled)
+    return 0 if attempt.state == states.COMPLETED else attempt.exit_code or 1
+
+
+def _previous(folder: RunFolder, spec: RunSpec, launch: int, job_id: str) -> Optional[Attempt]:
+    """This launch's last attempt. A scheduler may requeue by itself after a node failure, whatever retries are left."""
+    last = folder.attempt(folder.look().attempt)
+    if last and last.state == states.RUNNING:
+        # A job runs once at a time, and a newer launch exists only because the older one's job had ended.
+        twin = last.launch == launch and last.slurm_job_id != job_id
+        if last.launch <= launch and not (twin and process.is_alive(last.worker, folder.of_attempt(last.number))):
+            last = settle_lost(folder, spec, last)
+    return last if last and last.launch == launch else None
+
+
+def _within(limits: Limits, left_s: Optional[int]) -> Limits:
+    """Setting up has used some of the job's time, and an administrator may have changed its limit."""
+    if left_s is None:
+        return limits
+    runtime_s = max(1.0, min(limits.max_runtime_s or left_s, left_s - _SPARE_S))
+    return replace(
+        limits, max_runtime_s=runtime_s, grace_s=limits.grace_s if limits.grace_s < runtime_s else runtime_s / 2
+    )

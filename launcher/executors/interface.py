@@ -1,0 +1,131 @@
+"""What an executor does at submission, and inside a scheduler's job. Its face at planning is in requests.py."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Callable, Optional, Protocol
+
+from launcher.runs.folder import Attempt, Launch, Owner
+from launcher.runs.problems import Problem
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import Presence, RunStatus
+from launcher.runs.sweep import SweepFolder
+
+if TYPE_CHECKING:
+    from launcher.hardware.facts import Machine
+    from launcher.worker.job import Placement
+
+# Takes a task's index and who will run it. False if another command was first.
+Claim = Callable[[int, Owner], bool]
+# Takes the sweep, and the attempt with which one of its runs has just ended.
+Advance = Callable[[SweepFolder, Optional[Attempt]], None]
+# An executor puts something here when runs have probably ended, so that whoever follows them need not wait for a poll.
+news: "SimpleQueue[int]" = SimpleQueue()
+
+
+@dataclass(frozen=True)
+class Traits:
+    # Runs wait in a scheduler's queue, and execute on nodes that cannot be looked at beforehand. A run may have
+    # several nodes, the scheduler starts its ranks, and a launch returns once it has submitted.
+    is_scheduler: bool = False
+    is_serial: bool = False  # one run at a time, so it needs no snapshot and its output is shown as it comes
+    job_noun: str = "job"  # what messages call the scheduler's jobs
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What others need to know of the executor's own part of a RunSpec."""
+
+    worker_python: Optional[str] = None  # None: the one that submits
+    has_setup: bool = False  # lines that run first may change PATH and what can be imported
+    max_parallel: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A run that is to be launched."""
+
+    spec: RunSpec
+    id: str
+    launch: int
+    workdir: str  # a folder that exists before the job starts
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One request to the executor, as data. It may hold many runs."""
+
+    members: tuple[int, ...]  # indices of the tasks that it was rendered from
+    text: str = ""  # what a dry run shows
+    details: dict[str, Any] = field(default_factory=dict)  # the executor's own, as JSON
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Executor(Protocol):
+    """These are called on the machine that holds the results folder. The tasks of one call share that folder."""
+
+    name: str
+    traits: Traits
+
+    def terms(self, spec: RunSpec) -> Terms: ...
+
+    def warmed_up(self) -> AbstractContextManager[None]:
+        """Get ready for a submission that may follow inside the block."""
+
+    def inspect(self, question: dict[str, str]) -> "Machine":
+        """Describe where runs would execute. The question comes from the executor's Requests."""
+
+    def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
+        """Whether each run, launched now or not, fits the machine. `machine` is what `inspect` has just said."""
+
+    def render(self, tasks: list[Task]) -> list[Submission]:
+        """Writes and starts nothing. Equal tasks give equal submissions."""
+
+    def check(self, submissions: list[Submission]) -> CheckResult:
+        """Whether they would be taken. A problem's `run` is a member. Writes and starts nothing."""
+
+    def submit(
+        self, submissions: list[Submission], tasks: dict[int, Task], sweep: SweepFolder, claim: Claim
+    ) -> Iterator[tuple[int, Optional[str]]]:
+        """Claim each member that is still among `tasks`, and hand over those that were won.
+
+        Yields each member that is now queued, with its scheduler's job id if there is one.
+        """
+
+    def send_backlog(self, sweep: SweepFolder, ending: Optional[Attempt]) -> None:
+        """Hand over runs that `submit` had to hold back, as far as there is room now."""
+
+    def presence(self, results_dir: str, launch: Launch) -> Presence:
+        """Whether the launch is still being carried out."""
+
+    def cancel(self, runs: list[RunStatus]) -> None:
+        """Take runs out of the queue, or end them at once. They already bear their cancel marks."""
+
+    def nested(self, spec: RunSpec, placement: "Placement") -> "tuple[RunSpec, Placement]":
+        """How a program that is itself a run's job starts `spec` on that run's hardware."""
+
+
+class Allocation(Protocol):
+    """A scheduler's job, seen from inside."""
+
+    job_id: str
+
+    def place(self, spec: RunSpec) -> "Optional[tuple[RunSpec, Placement]]":
+        """The run as this node will execute it, and what it is given. None if the job is already being ended."""
+
+    def seconds_left(self) -> Optional[int]: ...
+
+    def stop_reason(self, caught: set[int], final: bool) -> Optional[str]:
+        """Why the scheduler wants the job to stop, given the signals caught and whether the job has ended."""
+
+    def requeue(self) -> None:
+        """Queue the run's next attempt. Raises OSError if that cannot be done."""
+
+    def release(self, *, cancelled: bool) -> None:
+        """The run needs this job no longer."""

@@ -1,0 +1,85 @@
+"""The executor that runs on this machine: one run at a time as `local`, or as many as fit as `pool`."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Optional
+
+from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
+from launcher.executors.pool import queue
+from launcher.runs.folder import Attempt, Launch
+from launcher.runs.problems import Problem
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import Presence, RunStatus
+from launcher.runs.sweep import SweepFolder
+
+if TYPE_CHECKING:
+    from launcher.hardware.facts import Machine
+    from launcher.worker.job import Placement
+
+
+class PoolExecutor:
+    def __init__(self, name: str) -> None:
+        self.name, self.traits = name, Traits(is_serial=name == "local")
+
+    def terms(self, spec: RunSpec) -> Terms:
+        return Terms()
+
+    def warmed_up(self) -> AbstractContextManager[None]:
+        return queue.spare_dispatcher()
+
+    def inspect(self, question: dict[str, str]) -> "Machine":
+        from launcher.hardware.machine import this_machine
+
+        return this_machine()
+
+    def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
+        from launcher.executors.pool import capacity
+
+        found, machine, alike = CheckResult(), machine or self.inspect({}), defaultdict(list)
+        for index, spec in enumerate(specs):
+            alike[spec.resources, spec.cluster].append(index)
+        for (resources, cluster), indices in alike.items():
+            found.notes.extend(capacity.cautions(resources, cluster, machine))
+            for key, message in capacity.misfits(resources, cluster, machine):
+                found.problems.extend(Problem(key, message, index) for index in indices)
+        return found
+
+    def render(self, tasks: list[Task]) -> list[Submission]:
+        return [Submission(tuple(range(len(tasks))))]
+
+    def check(self, submissions: list[Submission]) -> CheckResult:
+        return CheckResult()  # a dispatcher takes whatever fits
+
+    def submit(
+        self, submissions: list[Submission], tasks: dict[int, Task], sweep: SweepFolder, claim: Claim
+    ) -> Iterator[tuple[int, Optional[str]]]:
+        with queue.open_queue(sweep.results_dir) as dispatcher:
+            for member, task in tasks.items():
+                # Announced before it is claimed, so that no claimed run is missing from the dispatcher's queue.
+                dispatcher.add(
+                    f"{sweep.results_dir}/{task.id}", task.launch, only_cpus=queue.needs_only_cpus(task.spec)
+                )
+                if claim(member, dispatcher.owner):
+                    yield member, None
+
+    def send_backlog(self, sweep: SweepFolder, ending: Optional[Attempt]) -> None:
+        """There is none: a dispatcher's queue has no limit."""
+
+    def presence(self, results_dir: str, launch: Launch) -> Presence:
+        return queue.presence(launch.owner) if launch.owner else Presence(False)
+
+    def cancel(self, runs: list[RunStatus]) -> None:
+        """The marks are enough: the dispatcher and its workers look for them."""
+
+    def nested(self, spec: RunSpec, placement: "Placement") -> "tuple[RunSpec, Placement]":
+        from launcher.hardware.gpus import CUDA, HIP, ORDER, ROCR
+
+        leased = {name: os.environ[name] for name in (CUDA, HIP, ROCR, ORDER) if name in os.environ}
+        return spec, replace(placement, variables=leased)  # a container would not inherit them
+
+
+def make(name: str) -> Executor:
+    return PoolExecutor(name)

@@ -1,0 +1,81 @@
+"""The Slurm executor: runs that ask for the same become a job array."""
+
+import contextlib
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Optional
+
+from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
+from launcher.executors.slurm import backlog, queue, script, setup, submit
+from launcher.executors.slurm.job import spreading
+from launcher.runs.folder import Attempt, Launch, RunFolder
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import Presence, RunStatus
+from launcher.runs.sweep import SweepFolder
+
+if TYPE_CHECKING:
+    from launcher.hardware.facts import Machine
+    from launcher.worker.job import Placement
+
+
+class SlurmExecutor:
+    def __init__(self, name: str) -> None:
+        self.name, self.traits = name, Traits(is_scheduler=True, job_noun="Slurm job")
+        self._poller = functools.cache(queue.Poller)
+
+    def terms(self, spec: RunSpec) -> Terms:
+        request = script.request_of(spec)
+        return Terms(request.python, bool(request.setup), request.max_parallel)
+
+    def warmed_up(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def inspect(self, question: dict[str, str]) -> "Machine":
+        from launcher.executors.slurm.inspection import inspect
+
+        return inspect(question)
+
+    def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
+        return CheckResult()  # planning has held them against the partitions, and `check` asks sbatch
+
+    def render(self, tasks: list[Task]) -> list[Submission]:
+        return script.render_arrays(tasks)
+
+    def check(self, submissions: list[Submission]) -> CheckResult:
+        return submit.try_out(submissions)
+
+    def submit(
+        self, submissions: list[Submission], tasks: dict[int, Task], sweep: SweepFolder, claim: Claim
+    ) -> Iterator[tuple[int, Optional[str]]]:
+        yield from submit.submit(
+            submissions, sweep, lambda member, owner: member in tasks and claim(member, owner)
+        ).items()
+
+    def send_backlog(self, sweep: SweepFolder, ending: Optional[Attempt]) -> None:
+        backlog.send(sweep, ending)
+
+    def presence(self, results_dir: str, launch: Launch) -> Presence:
+        task = launch.owner.slurm if launch.owner else None
+        return self._poller(task.uid, task.cluster).presence(results_dir, launch) if task else Presence(False)
+
+    def cancel(self, runs: list[RunStatus]) -> None:
+        by_cluster: dict[Optional[str], list[str]] = defaultdict(list)  # a job id means another job on another cluster
+        for run in runs:
+            launch = RunFolder(run.dir).launch(run.launch)
+            task = launch.owner.slurm if launch and launch.owner else None
+            by_cluster[task.cluster if task else None] += [run.job_id] if run.job_id else []
+        for cluster, job_ids in by_cluster.items():
+            queue.cancel(job_ids, cluster)
+
+    def nested(self, spec: RunSpec, placement: "Placement") -> "tuple[RunSpec, Placement]":
+        spec = setup.after_setup(spec)
+        cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None
+        return replace(spec, resources=replace(spec.resources, cpus=cpus)), spreading(spec, placement)
+
+
+def make(name: str) -> Executor:
+    return SlurmExecutor(name)

@@ -1,0 +1,59 @@
+"""Advance a sweep: read its record, and stop or hand over what is due.
+
+A worker does this when its run has ended. So do `wait` and a repeated command, which mends a missed step.
+"""
+
+import contextlib
+from typing import Optional
+
+from launcher.executors import registry
+from launcher.runs import records, states
+from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.status import read_run
+from launcher.runs.sweep import Ending, Sweep, SweepFolder, ended_alike
+
+
+def advance(sweep: SweepFolder, ending: Optional[Attempt] = None) -> None:
+    """A fault here harms no run, and the next call makes up for it."""
+    with contextlib.suppress(OSError):
+        rules = sweep.rules()
+        if not rules:
+            return
+        if reason := _why_halt(sweep, rules, ending):
+            _cancel_unstarted(sweep, rules, reason)
+        elif sweep.has("backlog"):
+            registry.executor(rules.executor).send_backlog(sweep, ending)
+
+
+def _why_halt(sweep: SweepFolder, rules: Sweep, ending: Optional[Attempt]) -> Optional[str]:
+    """Enters the ending among the sweep's first. Once they differ, or one is no failure, no more are looked at."""
+    if not rules.halt_after or sweep.has("hopeful"):
+        return None
+    own = Ending(ending.state, ending.cause, ending.exit_code) if ending and ending.state != states.CANCELLED else None
+    first: list[Ending] = []
+    for number in range(1, rules.halt_after + 1):
+        path = sweep.file(f"ending-{number}.json")
+        if own and not sweep.has(f"ending-{number}.json") and records.create(path, own):
+            own = None
+        found = records.read(path, Ending)
+        if not found:
+            return None
+        first.append(found)
+        if found.state != states.FAILED or found != first[0]:
+            records.touch(sweep.file("hopeful"))
+            return None
+    if not ended_alike(first, rules.halt_after):
+        return None
+    how = f"{first[0].cause}, exit {first[0].exit_code}"
+    return f"halted: the first {rules.halt_after} runs all failed alike ({how}); halt_after=null runs all"
+
+
+def _cancel_unstarted(sweep: SweepFolder, rules: Sweep, reason: str) -> None:
+    unstarted = []
+    for member in sweep.members():
+        run, launch, attempt = read_run(sweep.results_dir, member.id, registry.presence)
+        is_ours = launch and launch.sweep == sweep.token
+        if is_ours and run.state in (states.PENDING, states.UNKNOWN) and not (attempt and attempt.launch == run.launch):
+            RunFolder(run.dir).mark(run.launch, "cancel", reason)
+            unstarted.append(run)
+    registry.executor(rules.executor).cancel(unstarted)

@@ -1,0 +1,157 @@
+"""Claim runs and hand them to their executor, on the machine that holds their results folder."""
+
+import itertools
+import os
+import time
+from dataclasses import dataclass, replace
+from typing import Callable, Optional
+
+from launcher.control.decide import decide
+from launcher.control.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, Decision
+from launcher.control.folders import kill_lost
+from launcher.executors import registry
+from launcher.executors.interface import Submission, Task
+from launcher.host.advance import advance
+from launcher.runs import records, states
+from launcher.runs.folder import RECORDS, SET_ASIDE, Budget, Code, Launch, Owner, RunFolder
+from launcher.runs.locks import folder_lock
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import read_status
+from launcher.runs.sweep import Member, Sweep, SweepFolder
+from launcher.transport.calls import call
+from launcher.worker.job import as_launched
+from launcher.worker.metrics import result_metrics
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """What the checks showed to the executor. Just that is submitted."""
+
+    members: list[Member]  # the submissions' members are indices into this
+    submissions: list[Submission]
+
+
+@dataclass(frozen=True)
+class Order:
+    """One batch of runs to launch. They share a results folder, an executor and their code."""
+
+    runs: list[RunSpec]
+    code: Code
+    rendered: Rendered
+    rerun: bool
+    halt_after: Optional[int]
+    budget: Optional[float]  # what is left of it
+
+
+Dispatch = Callable[[Order], list[Decision]]
+
+
+def dispatch(executor: Optional[str], order: Order) -> list[Decision]:
+    """Have the machine that holds the results folder submit to that executor, or else to the runs' own."""
+    first = order.runs[0]
+    return call(first.tunnel, submit, executor or first.cluster.executor, order)
+
+
+def submit(executor: str, order: Order) -> list[Decision]:
+    """Each run is decided again, since another command may have been quicker."""
+    runs, results_dir = order.runs, order.runs[0].results_dir
+    sweep = SweepFolder(results_dir, os.urandom(8).hex())
+    budget = None if order.budget is None else Budget(order.budget, sweep.file("spent"))
+    os.makedirs(f"{results_dir}/{RECORDS}", exist_ok=True)
+    with folder_lock(f"{results_dir}/{RECORDS}"):
+        decisions, places = _still_due(order)
+        tasks = dict(zip(places, as_tasks([(runs[i], decisions[i]) for i in places.values()], order.code)))
+        if not tasks:
+            return decisions
+        sweep.create(Sweep(executor, order.halt_after, order.budget), [order.rendered.members[i] for i in tasks])
+
+        def claim(member: int, owner: Owner) -> bool:
+            index, task = places[member], tasks[member]
+            launch = Launch(
+                task.launch, task.id, time.time(), vars(task.spec), order.code, owner, decisions[index].generation,
+                budget=budget, sweep=sweep.token,
+            )  # fmt: skip
+            decisions[index] = _claim(decisions[index], launch, executor)
+            return decisions[index].action in LAUNCHING
+
+        queued = dict(registry.executor(executor).submit(order.rendered.submissions, tasks, sweep, claim))
+    advance(sweep)  # its first runs may have ended before the last were claimed
+    for member, index in places.items():
+        status = decisions[index].status
+        if queued.get(member):
+            decisions[index] = replace(decisions[index], status=replace(status, job_id=queued[member]))
+        elif member not in queued:
+            decisions[index] = replace(decisions[index], status=read_status(results_dir, status.id, registry.presence))
+    return decisions
+
+
+def as_tasks(launching: list[tuple[RunSpec, Decision]], code: Code) -> list[Task]:
+    examples = {spec.program.workdir: spec for spec, _ in launching}
+    workdirs = {given: as_launched(spec, code).program.workdir for given, spec in examples.items()}
+    # A job.source is checked out only once the job has started.
+    return [
+        Task(
+            spec,
+            each.status.id,
+            _next_launch(each),
+            spec.results_dir if spec.source else workdirs[spec.program.workdir],
+        )
+        for spec, each in launching
+    ]
+
+
+def _still_due(order: Order) -> tuple[list[Decision], dict[int, int]]:
+    """Fresh decisions, and for each rendered member that is still to be launched, the index of its run."""
+    members = {member.id: (place, member.launch) for place, member in enumerate(order.rendered.members)}
+    decisions, places = [], {}
+    for index, (spec, decision) in enumerate(zip(order.runs, decide(order.runs, order.code, order.rerun))):
+        place, launch = members.get(decision.status.id, (0, None))
+        if decision.action in LAUNCHING and not decision.problem and launch != _next_launch(decision):
+            decision = Decision(SKIP, decision.status, ("another command has just had it; repeat this one",))
+        decisions.append(_prepare(spec, decision))
+        if decisions[-1].action in LAUNCHING:
+            places[place] = index
+    return decisions, places
+
+
+def _next_launch(decision: Decision) -> int:
+    return 1 if decision.action == RERUN else decision.status.launch + 1
+
+
+def _prepare(spec: RunSpec, decision: Decision) -> Decision:
+    status = decision.status
+    if decision.problem:
+        return replace(decision, action=LIVE if status.state in states.LIVE else SKIP, notes=decision.problem[1:])
+    if decision.action in (CONTINUE, RERUN):
+        # Now, not at its turn: what is left of it may hold the device that an earlier run of the queue waits for.
+        kill_lost(status)
+    if decision.action == ADOPT:
+        folder = RunFolder(status.dir)
+        metrics = status.metrics or result_metrics(spec.reporting, status.dir)
+        if folder.claim(
+            Launch(status.launch + 1, status.id, time.time(), vars(spec), None, None, decision.generation, metrics)
+        ):
+            records.touch(folder.own("completed"))
+        return replace(decision, status=read_status(status.results_dir, status.id, registry.presence))
+    if decision.action == RERUN:
+        parent, name = os.path.split(status.dir)
+        places = (f"{parent}/{SET_ASIDE}/{name}.{number}" for number in itertools.count(1))
+        place = next(path for path in places if not os.path.lexists(path))
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.rename(status.dir, place)
+        fresh = replace(status, launch=0, attempt_count=0, metrics={}, command=())
+        return replace(
+            decision, status=fresh, notes=(*decision.notes, f"the old run is now in {os.path.dirname(place)}")
+        )
+    return decision
+
+
+def _claim(decision: Decision, launch: Launch, executor: str) -> Decision:
+    status = decision.status
+    if not RunFolder(status.dir).claim(launch):
+        return Decision(LIVE, read_status(status.results_dir, status.id, registry.presence))
+    pending = replace(status, state=states.PENDING, launch=launch.number, executor=executor)
+    if decision.action in (CONTINUE, RERUN):
+        pending = replace(pending, cause=None, detail=None, exit_code=None, started=None, ended=None, devices=())
+        pending = replace(pending, job_id=None)
+    return replace(decision, status=pending)

@@ -1,0 +1,82 @@
+"""What every executor in the registry must do. One that needs a server has a fixture of its own name."""
+
+import importlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from harness import until
+from rig import PARTS
+
+from launcher.executors import registry
+from launcher.executors.interface import Executor
+
+PLUGIN = "hydra_plugins.launcher_plugin.launchers"
+WAITS = 'trap "echo saved; exit 75" TERM; touch "$LAUNCHER_RUN_DIR/up"; until [ -e "$GATE" ]; do sleep 0.1; done'
+
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=[getattr(pytest.mark, n)] if n in PARTS else []) for n in registry.PACKAGES]
+)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def on(name, project):
+    project.env["GATE"] = str(project.dir.parent / "gate")
+    return f"cluster={name}", "hardware.gpus=0"
+
+
+def started(project, *overrides):
+    (run,) = project.json(project.job(WAITS, suffix=".sh"), *overrides, "--detach")
+    until(Path(run["dir"], "up").exists, timeout=200)
+    return run
+
+
+def test_it_has_every_method_and_a_hydra_launcher(name):
+    assert all(hasattr(registry.executor(name), method) for method in vars(Executor) if not method.startswith("_"))
+    assert getattr(importlib.import_module(PLUGIN), name.capitalize()).executor == name
+
+
+def test_another_executors_launcher_is_refused(project, name, on):
+    other = next(each for each in registry.PACKAGES if each != name)
+    assert "cluster.executor is" in project.refused(*on, f"hydra.launcher._target_={PLUGIN}.{other.capitalize()}")
+
+
+def test_a_dry_run_writes_nothing_and_a_repeat_starts_only_what_failed(project, on):
+    sweep = (project.job('exit "$2"', suffix=".sh"), *on, "-m", "job.params.code=0,3")
+    assert [run["action"] for run in project.json(*sweep, "--dry-run")] == ["start"] * 2
+    assert not (project.dir / "runs").exists()
+    project.run(*sweep, "--wait", code=1)
+    runs = project.json(*sweep, "--wait", code=1)
+    assert [(run["state"], run["attempt_count"]) for run in runs] == [("completed", 1), ("failed", 2)]
+
+
+def test_a_live_run_is_left_alone_and_cancel_lets_it_save(project, on):
+    run = started(project, *on)
+    assert project.json("job=train", *on, "--detach")[0]["attempt_count"] == 1
+    assert project.json("cancel")[0]["state"] == "cancelled"
+    assert "saved" in project.run("logs", run["id"]).stdout
+
+
+def test_a_killed_worker_is_lost(project, on):
+    run = started(project, *on, "job.retries.lost=0")
+    record = json.loads(Path(run["dir"], ".launcher/attempt-1/attempt.json").read_text())
+    os.kill(record["worker"]["pid"], signal.SIGKILL)
+    assert project.json("wait", code=1)[0]["cause"] == "lost"
+
+
+def test_a_run_goes_on_by_itself(project, on):
+    job = project.job('[ "$LAUNCHER_ATTEMPT" = 2 ] || exit 75', suffix=".sh", retries={"yielded": 1})
+    assert project.json(job, *on, "--wait")[0]["attempt_count"] == 2
+
+
+def test_a_hopeless_sweep_halts_with_nobody_waiting(project, name, on):
+    one_at_a_time = {"pool": ["cluster.slots=1"], "slurm": ["cluster.max_parallel=1"]}.get(name, [])
+    sweep = (project.job("exit 3", suffix=".sh"), *on, *one_at_a_time, "halt_after=2", "-m", "job.params.n=range(6)")
+    project.run(*sweep, "--detach", code=None)
+    until(lambda: len(list(project.dir.glob("runs/*/*/.launcher/launch-1.cancel"))) == 4, timeout=200)
+    assert sorted(run["state"] for run in project.json("wait", code=1)) == ["cancelled"] * 4 + ["failed"] * 2
