@@ -2,8 +2,8 @@
 
     eval "$(bash scripts/rig/s3.sh env)"; .venv/bin/python benchmarks/s3_transfer.py [SCALE [ROUNDS]]
 
-CASE=small or CASE=large runs only that one. Each transfer is
-a process of its own, so our times include starting Python and importing botocore.
+CASE=small or CASE=large runs only that one. The row "botocore" is launcher where obstore is missing.
+Each transfer is a process of its own, so our times include starting Python and importing botocore.
 """
 
 import os
@@ -20,6 +20,8 @@ from launcher.storage import stores, transfer
 store = stores.open_store(sys.argv[2], os.environ["AWS_ENDPOINT_URL"])
 (transfer.push_folder if sys.argv[1] == "up" else transfer.pull_folder)(store, "", sys.argv[3])
 """
+WITHOUT_OBSTORE = "import sys; sys.modules['obstore'] = None"
+TOOLS = ("launcher", "botocore", "s5cmd")
 TARGETS = {("large", "up"): 1.0, ("large", "down"): 1.75, ("small", "up"): 1.0, ("small", "down"): 1.0}
 
 
@@ -28,8 +30,8 @@ def s5cmd(*arguments):
 
 
 def command(tool, way, uri, folder):
-    if tool == "launcher":
-        return [sys.executable, "-c", OURS, way, uri, folder]
+    if tool != "s5cmd":
+        return [sys.executable, "-c", OURS if tool == "launcher" else WITHOUT_OBSTORE + OURS, way, uri, folder]
     return s5cmd("cp", f"{folder}/", f"{uri}/") if way == "up" else s5cmd("cp", f"{uri}/*", f"{folder}/")
 
 
@@ -52,7 +54,7 @@ def measure(bucket, work, count, size, rounds):
             for start in range(0, size, 1 << 20):  # a child's peak memory starts at ours
                 file.write(os.urandom(min(1 << 20, size - start)))
     for turn in range(rounds):
-        for tool in ("launcher", "s5cmd")[:: -1 if turn % 2 else 1]:
+        for tool in TOOLS[:: -1 if turn % 2 else 1]:
             uri = f"{bucket}/{tool}"
             for way, folder in (("up", source), ("down", back)):
                 results.setdefault((way, tool), []).append(run(command(tool, way, uri, folder)))
@@ -75,15 +77,12 @@ def main(scale=1.0, rounds=5):
         with tempfile.TemporaryDirectory() as work:
             results = measure(bucket, work, count, size, int(rounds))
         for way in ("up", "down"):
-            samples = results[way, "launcher"], results[way, "s5cmd"]
-            ours, theirs = (statistics.median(seconds for seconds, _, _ in one) for one in samples)
-            cpu = [statistics.median(seconds for _, seconds, _ in one) for one in samples]
-            peaks = [max(memory for _, _, memory in one) for one in samples]
-            print(
-                f"{count} x {size >> 10} KiB {way}: launcher {ours:.2f} s, {cpu[0]:.2f} s of CPU, {peaks[0]:.0f} MB; "
-                f"s5cmd {theirs:.2f} s, {cpu[1]:.2f} s of CPU, {peaks[1]:.0f} MB; "
-                f"{ours / theirs:.2f}x (target {TARGETS[case, way]}x)"
-            )
+            print(f"{count} x {size >> 10} KiB {way} (target {TARGETS[case, way]}x):")
+            theirs = statistics.median(seconds for seconds, _, _ in results[way, "s5cmd"])
+            for tool in TOOLS:
+                walls, cpus, peaks = zip(*results[way, tool], strict=True)
+                wall, cpu = statistics.median(walls), statistics.median(cpus)
+                print(f"  {tool:8} {wall:.2f} s, {wall / theirs:.2f}x, {cpu:.2f} s of CPU, {max(peaks):.0f} MB")
     run(s5cmd("rb", bucket))
 
 

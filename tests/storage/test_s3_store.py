@@ -1,14 +1,16 @@
+import hashlib
 import json
 import os
 import socket
 import subprocess
 import sys
 
+import botocore.session
 import pytest
 from botocore.exceptions import ClientError
 
 from launcher.storage.inputs import fetch_input
-from launcher.storage.stores import open_store, s3_client, s3_files
+from launcher.storage.stores import open_store, s3_client, s3_files, s3_small
 from launcher.storage.stores import s3 as module
 from launcher.storage.stores.protocol import StoreError
 from launcher.storage.transfer import pull_folder, push_folder
@@ -183,3 +185,85 @@ def test_a_public_bucket_is_read_without_credentials(store, tmp_path, monkeypatc
     assert os.path.getsize(fetch_input(f"{store.uri}/data/a", str(tmp_path / "other"))) == 1
     with pytest.raises(StoreError, match="AccessDenied"):
         stranger.items("data")
+
+
+@pytest.fixture
+def many(tmp_path):
+    """A folder of enough small files for obstore, with odd names and an empty one."""
+    pytest.importorskip("obstore")
+    (tmp_path / "many").mkdir()
+    for number in range(s3_small.MANY):
+        (tmp_path / "many" / f"é {number}+%20&=~#?[*].bin").write_bytes(os.urandom(number * 100))
+    return tmp_path / "many"
+
+
+def files_through_botocore(store, folder):
+    """Push and pull the folder, check all that arrives, and count the files that botocore moved."""
+    keys, moved, back = [], [], folder.with_name("back")
+    for operation in ("PutObject", "GetObject"):
+        store.client.meta.events.register(
+            f"before-parameter-build.s3.{operation}", lambda params, **_: keys.append(params["Key"])
+        )
+    push_folder(store, "f", str(folder), progress=moved.append)
+    pull_folder(store, "f", str(back), progress=moved.append)
+    sent = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert {path.name: path.read_bytes() for path in back.iterdir()} == sent
+    assert sum(moved) == 2 * sum(map(len, sent.values()))
+    return sum(key.endswith(".bin") for key in keys)
+
+
+def test_obstore_moves_small_files_to_where_botocore_would(store, many, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"] + "/elsewhere")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    assert files_through_botocore(store, many) == 0
+
+
+@pytest.mark.parametrize("cause", ["missing", "proxy", "fork", "refused"])
+def test_botocore_moves_what_obstore_cannot(store, many, monkeypatch, cause):
+    if cause == "missing":
+        monkeypatch.setitem(sys.modules, "obstore.store", None)
+    elif cause == "proxy":
+        monkeypatch.setenv("https_proxy", os.environ["AWS_ENDPOINT_URL"])
+    elif cause == "fork":
+        monkeypatch.setattr(s3_small, "_first_user", os.getppid)
+    else:
+        wrong = {"access_key_id": "no", "secret_access_key": "no", "expires_at": None}
+        monkeypatch.setattr(s3_small, "_credentials", lambda session: wrong)
+    assert files_through_botocore(store, many) == 2 * s3_small.MANY
+
+
+def test_obstore_signs_the_digest_and_names_a_silent_server(many, monkeypatch):
+    obstore, said = pytest.importorskip("obstore.store"), []
+    monkeypatch.setenv("LAUNCHER_S3_TIMEOUT_S", "0.3")
+    monkeypatch.setenv("AWS_UNSIGNED_PAYLOAD", "true")
+    session = botocore.session.get_session()
+    session.set_credentials("id", "secret", "the-token")
+    headers = {"Authorization": b"AWS4-HMAC-SHA256 Credential=id/20260101/eu-west-3/s3/aws4_request"}
+    (many / "a").write_bytes(b"abc")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/bucket"
+        bucket = obstore.S3Store("bucket", **s3_small._options(session, url, headers))
+        assert s3_small.Shortcut(bucket, lambda: said.append(1)).put("a", str(many / "a"), 3, said.append) is None
+        with server.accept()[0] as connection:
+            request = connection.recv(10_000).decode()
+    assert said == [1] and request.startswith("PUT /bucket/a ")
+    assert all(part in request for part in (hashlib.sha256(b"abc").hexdigest(), "/eu-west-3/", "the-token"))
+    session.set_config_variable("ca_bundle", "roots.pem")
+    assert s3_small._options(session, url.replace("http", "https"), headers) is None
+
+
+def test_obstore_reads_a_public_bucket_and_leaves_absent_files_to_botocore(store, many, tmp_path, monkeypatch):
+    bucket = store.uri.split("/")[2]
+    push_folder(store, "f", str(many))
+    items = [item for item in store.items("f") if item.key.endswith(".bin")]
+    rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject"], "Resource": [f"arn:aws:s3:::{bucket}/*"]}
+    store.client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+    stranger, paths = open_store(store.uri), [str(tmp_path / str(number)) for number in range(len(items))]
+    asked = ranges_asked(stranger)
+    digests = [hashlib.sha256((many / item.key[2:]).read_bytes()).hexdigest() for item in items]
+    assert stranger.download(items, paths) == digests and not asked
+    store.delete([items[0].key])
+    assert store.download(items, paths) == [None, *digests[1:]]

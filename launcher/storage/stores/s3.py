@@ -95,12 +95,13 @@ class S3Store(S3Files):
     ) -> None:
         keys = [self._key(key) for key in files]
         stamps = {path: self._ask(functools.partial(stamp, path)) for path in files.values()}
-        whole = largest_whole([size for size, _ in stamps.values()])
+        sizes = [size for size, _ in stamps.values()]
+        whole, shortcut = largest_whole(sizes), self._shortcut(sizes)
         unfinished: dict[str, str] = {}
         try:
             with workers(progress) as (pool, report):
                 waits = [
-                    pool.submit(self._put, key, path, size, report).result
+                    pool.submit(self._put, key, path, size, report, shortcut).result
                     if (size := stamps[path][0]) <= whole
                     else self._put_parts(key, path, size, report, pool, unfinished)
                     for key, path in zip(keys, files.values())
@@ -116,7 +117,8 @@ class S3Store(S3Files):
     def download(
         self, items: Sequence[Item], paths: Sequence[str], progress: Optional[Progress] = None, *, resume: bool = False
     ) -> list[Optional[str]]:
-        whole = largest_whole([item.size for item in items])
+        sizes = [item.size for item in items]
+        whole, shortcut = largest_whole(sizes), self._shortcut(sizes)
         for folder in {os.path.dirname(os.path.abspath(path)) for path in paths}:
             os.makedirs(folder, exist_ok=True)
         with workers(progress) as (pool, report):
@@ -124,7 +126,7 @@ class S3Store(S3Files):
             for item, path in zip(items, paths):
                 kept = kept_bytes(path) if resume and item.version else 0
                 if item.size - kept <= whole:
-                    waits.append(pool.submit(self._get, item, path, kept, report).result)
+                    waits.append(pool.submit(self._get_whole, item, path, kept, report, shortcut).result)
                 else:
                     waits.append(self._get_parts(item, path, kept, report, pool))
             return [wait() for wait in waits]

@@ -10,6 +10,7 @@ from launcher.storage.stores.protocol import StoreError
 from launcher.storage.stores.retry import retrying, say_waiting
 from launcher.storage.stores.s3_client import (
     CREDENTIALS,
+    Connection,
     connect,
     fix_for,
     is_anonymous,
@@ -33,18 +34,18 @@ class S3Bucket:
         self._root = folder_key(root)
         self._endpoint_url = endpoint_url
         self._lock = threading.Lock()
-        self._clients: dict[int, Any] = {}
+        self._connections: dict[int, Connection] = {}
         self._said_at = -math.inf
 
     @property
     def client(self) -> Any:
-        return self._client(1)
+        return self._connection(1).client
 
-    def _client(self, patience: int) -> Any:
+    def _connection(self, patience: int) -> Connection:
         with self._lock:
-            if patience not in self._clients:
-                self._clients[patience] = connect(self._endpoint_url, patience * silence_limit())
-            return self._clients[patience]
+            if patience not in self._connections:
+                self._connections[patience] = connect(self._endpoint_url, patience * silence_limit())
+            return self._connections[patience]
 
     def _key(self, key: str) -> str:
         return join(self._root, checked(key))
@@ -54,7 +55,7 @@ class S3Bucket:
         return folder and folder + "/"
 
     def _send(self, operation: str, **arguments: Any) -> Any:
-        client = self._client(_PATIENCE.get(operation, 1))
+        client = self._connection(_PATIENCE.get(operation, 1)).client
         if operation not in _PUBLIC and is_anonymous(client):
             raise StoreError(f"{self.uri}: writing needs credentials, and none were found.\n{CREDENTIALS}")
         return getattr(client, operation)(Bucket=self._bucket, **arguments)

@@ -6,7 +6,7 @@ import io
 import math
 import os
 import socket
-from typing import Any, Callable, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 from launcher.storage.stores.common import CHUNK, THREADS, sha256_of
 from launcher.storage.stores.protocol import StoreError
@@ -18,6 +18,11 @@ _TRANSIENT_CODES = (
     "ConditionalRequestConflict", "OperationAborted",
 )  # fmt: skip
 CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to credentials that may use it."
+
+
+class Connection(NamedTuple):
+    session: Any
+    client: Any
 
 
 class Slice(io.RawIOBase):
@@ -65,7 +70,7 @@ def silence_limit() -> float:
     raise StoreError(f"LAUNCHER_S3_TIMEOUT_S must be a number of seconds above 0, not {text!r}")
 
 
-def connect(endpoint_url: Optional[str], silence_s: float) -> Any:
+def connect(endpoint_url: Optional[str], silence_s: float) -> Connection:
     """boto3's client, straight from botocore. Its service model is large and lasting, so the collector is spared it."""
     collecting = gc.isenabled()
     gc.disable()
@@ -77,7 +82,7 @@ def connect(endpoint_url: Optional[str], silence_s: float) -> Any:
             gc.enable()
 
 
-def _connect(endpoint_url: Optional[str], silence_s: float) -> Any:
+def _connect(endpoint_url: Optional[str], silence_s: float) -> Connection:
     try:
         from botocore import UNSIGNED, auth, session
         from botocore.config import Config
@@ -119,7 +124,7 @@ def _connect(endpoint_url: Optional[str], silence_s: float) -> Any:
     for operation in ("PutObject", "UploadPart"):
         client.meta.events.register_first(f"choose-signer.s3.{operation}", choose_signer)
     client.meta.events.register("before-sign.s3.PutObject", skip_handshake)
-    return client
+    return Connection(core, client)
 
 
 def is_anonymous(client: Any) -> bool:
