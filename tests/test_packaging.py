@@ -103,6 +103,7 @@ def python39():
 def test_the_worker_imports_from_its_zip_on_a_bare_python_39(tmp_path):
     (tmp_path / "worker.zip").write_bytes(bundle.content())
     files = [path for package in TRAVELLING for path in (ROOT / "launcher" / package).rglob("*.py")]
+    files = filter(bundle.travels, files)
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in files]
     # Annotations are read at run time, to decode what comes over ssh.
     program = f"""

@@ -9,6 +9,8 @@ from launcher.cli.arguments import REFUSED, Parser, add_overrides, command_parse
 from launcher.config.compose import compose
 from launcher.control.machines import Machines
 from launcher.control.preflight import preflight
+from launcher.executors import registry
+from launcher.executors.requests import requests
 from launcher.hardware.facts import Machine
 from launcher.plan.sweep import plan_sweep
 from launcher.runs.problems import Refused
@@ -32,7 +34,7 @@ def main(argv: list[str]) -> int:
         verdict = Refused(*checked.problems, total_runs=plan.total) if checked.problems else None
     except Refused as refusal:
         verdict = refusal
-    for label, fact in _facts(machines.look()):
+    for label, fact in _facts(machines.look(), machines.last_executor):
         print(f"{label:<10}{fact}")
     print(flush=True)
     if verdict:
@@ -44,7 +46,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
+def _facts(machine: Machine, executor: str) -> Iterator[tuple[str, str]]:
     yield "launcher", f"{_version('launcher')} on Python {sys.version.split()[0]} ({sys.executable})"
     yield "packages", ", ".join(f"{name} {_version(name)}" for name in ("hydra-core", "torch"))
     yield "host", machine.host
@@ -52,15 +54,11 @@ def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
         disk = f"{platform.disk} {platform.caveat or 'outlives the machine'}"
         yield "platform", f"{platform.name}; {disk if platform.disk else 'no disk that lasts is mounted'}"
     yield "runtimes", ", ".join(machine.runtimes) or "no container runtime was found"
-    if machine.slurm:
-        for partition in machine.slurm.partitions:
-            nodes = text.count(sum(shape.count for shape in partition.shapes), "node")
-            gpus = max((shape.gpus_of(None) for shape in partition.shapes), default=0)
-            limit = text.duration(partition.max_time_s) if partition.max_time_s else "no time limit"
-            yield (
-                "partition",
-                f"{partition.name}{'*' * partition.is_default}: {nodes}, {gpus} GPUs a node at most, {limit}",
-            )
+    if registry.executor(executor).traits.is_scheduler:
+        for group in requests(executor).node_groups(machine):
+            size = f"{text.count(group.nodes, 'node')}, {group.most_gpus} GPUs a node at most"
+            limit = text.duration(group.max_time_s) if group.max_time_s else "no time limit"
+            yield group.kind, f"{group.name}{'*' * group.is_default}: {size}, {limit}"
         return
     yield "CPUs", f"{machine.cpus} usable"
     yield "memory", text.size(machine.memory_bytes)

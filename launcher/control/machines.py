@@ -13,10 +13,10 @@ from launcher.transport.calls import call
 
 @dataclass
 class Machines:
-    seen: dict[tuple[Optional[Tunnel], str, str], Machine] = field(
-        default_factory=dict
-    )  # also by executor and question
+    # By tunnel, executor and question.
+    seen: dict[tuple[Optional[Tunnel], str, str], Machine] = field(default_factory=dict)
     last: Optional[Machine] = None
+    last_executor: str = registry.DEFAULT
 
     @property
     def only(self) -> Optional[Machine]:
@@ -26,16 +26,16 @@ class Machines:
         """With no cluster section, the machine of the last one, or else this one."""
         if cluster is None:
             return self.last or inspect(registry.DEFAULT, {})
-        from launcher.plan.slurm import routing_flags
+        from launcher.executors.requests import requests
         from launcher.plan.tunnel import tunnel_of  # slow to import, and a retry never gets here
 
         tunnel, name = tunnel_of(cluster), cluster["executor"]
-        question = routing_flags(cluster) if name == "slurm" else {}
+        question = requests(name).question(cluster)
         key = tunnel, name, repr(question)
         if key not in self.seen:
             try:
                 self.seen[key] = call(tunnel, inspect, name, question)
             except OSError as error:
                 raise Refused(Problem("cluster.ssh_tunnel" if tunnel else "cluster", f"{error}.")) from None
-        self.last = self.seen[key]
+        self.last, self.last_executor = self.seen[key], name
         return self.last

@@ -1,10 +1,9 @@
 """A machine as plain data."""
 
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Optional
 
 from launcher.hardware.platform import Platform
-from launcher.hardware.slurm import SlurmFacts
 
 
 @dataclass(frozen=True)
@@ -27,5 +26,5 @@ class Machine:
     driver: Optional[str] = None  # its version; None if no driver answered
     runtimes: tuple[str, ...] = ()  # the container runtimes that were found
     visible: Optional[str] = None  # the inherited CUDA_VISIBLE_DEVICES (or ROCm's), if set
-    slurm: Optional[SlurmFacts] = None  # only where runs are submitted from here
+    scheduler: Optional[dict[str, Any]] = None  # what one says of its nodes, as JSON that only its executor reads
     platform: Optional[Platform] = None

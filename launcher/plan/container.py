@@ -5,6 +5,8 @@ import re
 import shlex
 
 from launcher.config import schema
+from launcher.executors import registry
+from launcher.executors.requests import requests
 from launcher.plan.paths import expand_home
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
@@ -97,21 +99,22 @@ def _suited(image: str) -> tuple[str, ...]:
 
 
 def _runtime(report: Report, image_key: str, image: str, cluster: schema.Cluster, found: tuple[str, ...]) -> str:
-    key, named, is_slurm = "cluster.container_runtime", cluster.container_runtime, cluster.executor == "slurm"
-    suited = [runtime for runtime in _suited(image) if is_slurm or runtime != "pyxis"]
+    key, named = "cluster.container_runtime", cluster.container_runtime
+    objection = requests(cluster.executor).runtime_objection
+    has_nodes = registry.executor(cluster.executor).traits.is_scheduler
+    suited = [runtime for runtime in _suited(image) if not objection(runtime)]
     there = [runtime for runtime in suited if runtime in found]
     listing = f"found: {', '.join(found) or 'none'}"
     if named is None:
         if not there:
-            fix = f"If the nodes have one, name it in {key}." if is_slurm else "Install one, or use another image."
+            fix = f"If the nodes have one, name it in {key}." if has_nodes else "Install one, or use another image."
             report.refuse(image_key, f"{image} needs one of {', '.join(suited)} ({listing}). {fix}")
         return (there or suited)[0]
-    if named == "pyxis" and not is_slurm:
-        fix = "Use cluster=slurm, or another runtime."
-        report.refuse(key, f"pyxis is a part of Slurm, but cluster.executor is {cluster.executor}. {fix}")
+    if cause := objection(named):
+        report.refuse(key, cause)
     elif named not in suited:
         report.refuse(key, f"{named} cannot run {image}. Use {' or '.join(suited)}, or another image.")
-    elif named not in found and not is_slurm:  # nodes may have what the login node lacks
+    elif named not in found and not has_nodes:  # nodes may have what the login node lacks
         fix = f"Install it, or use {there[0]}." if there else "Install it."
         report.refuse(key, f"{named} is not on PATH ({listing}). {fix}")
     return named

@@ -1,4 +1,4 @@
-"""Text that a command line, a bind or a batch script cannot carry is refused, never altered."""
+"""Text that a command line or a bind cannot carry is refused, never altered."""
 
 import re
 from typing import Any
@@ -10,7 +10,6 @@ from launcher.runs.spec import RunSpec
 _UNCARRIED = re.compile(r"[\x00\ud800-\udfff]")
 # All but Pyxis take a bind as CSV, which can quote commas and colons.
 _NOT_IN_BINDS = {"pyxis": ',:"\n', "apptainer": "\n", "singularity": "\n"}
-_NOT_IN_SBATCH = re.compile(r"[\n\\]")
 
 
 def check_text(report: Report, key: str, text: str) -> None:
@@ -40,7 +39,3 @@ def check_folders(report: Report, spec: RunSpec) -> None:
     if spec.container:
         check_bound(report, "results_dir", spec.results_dir, spec.container.runtime)
         check_bound(report, "project", spec.project, spec.container.runtime)
-    if spec.cluster.executor == "slurm":
-        for key, path in (("results_dir", spec.results_dir), ("job.workdir", spec.program.workdir)):
-            if found := _NOT_IN_SBATCH.search(path):
-                report.refuse(key, f"{path!r} holds {found[0]!r}, which sbatch cannot carry. Use another folder.")

@@ -9,14 +9,15 @@ from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.interpolate import Resolver
 from launcher.config.values import BROKEN, Tree, as_text, section
-from launcher.plan import cloud, formats, identity, lengths, sbatch, slurm, tunnel
+from launcher.executors import registry
+from launcher.plan import cloud, formats, identity, lengths, tunnel
 from launcher.plan.container import build_container, note_unused_args
 from launcher.plan.environment import build_environment
 from launcher.plan.paths import Paths, Scan, build_mounts, expand_home
 from launcher.plan.program import KINDS, build_program, build_snapshot
 from launcher.plan.report import Report, Shared
 from launcher.plan.requirements import build_requirements
-from launcher.plan.resources import at_least, build_resources, positive
+from launcher.plan.resources import at_least, positive
 from launcher.plan.secrets import refuse_secrets
 from launcher.plan.sites import Site, Sites
 from launcher.plan.storage import build_files, build_storage, check_input_names
@@ -38,6 +39,7 @@ class Frame:
     files: dict[str, str]
     workdir: str  # on the host
     writes_config: bool  # the job gets its params as a file
+    has_setup: bool  # as in the executor's Terms
 
 
 class Frames:
@@ -66,10 +68,7 @@ class Frames:
             report.refuse("results_dir", f"{config.results_dir!r} is not a fixed folder. Give a path, such as runs.")
         if self._secrets:
             refuse_secrets(report, self._secrets, tree)
-        hardware = config.hardware
-        if site.target:
-            gpus = slurm.gpu_count(hardware.gpus, hardware.nodes, hardware.gpu_type, site.target)
-            hardware = dataclasses.replace(hardware, gpus=gpus)
+        hardware, executor = config.hardware, registry.executor(cluster.executor)
         arguments = Scan(paths)
         reporting = (job.metrics, job.metrics_from, job.objective, job.complete_when, job.checkpoints)
         limits = (job.max_runtime, job.grace, job.stop_signal, job.stall_timeout, job.retries)
@@ -83,23 +82,20 @@ class Frames:
             environment=shared(build_environment, report, cluster.env_vars, cluster.required_env_vars, job.env, paths),
             limits=shared(build_limits, report, *limits),
             reporting=shared(build_reporting, report, *reporting),
-            resources=shared(build_resources, report, hardware, site.cluster, job.distributed),
-            cluster=site.cluster,
+            resources=shared(site.target.resources, report, hardware, job.distributed),
+            cluster=site.target.cluster,
             project=project,
-            snapshot=shared(build_snapshot, report, job.snapshot, cluster.executor, is_far),
+            snapshot=shared(build_snapshot, report, job.snapshot, executor.traits.is_serial, is_far),
             tunnel=site.tunnel,
             container=container,
             storage=shared(build_storage, report, config.storage, storage_option, paths, base),
             files=shared(build_files, report, job.inputs, job.init_from, job.outputs, paths),
             budget=positive(report, "budget", config.budget),
         )
-        texts = {"job.command": spec.program.target, "job.args": spec.program.args, "job.env": spec.environment.values}
-        check_input_names(report, {**texts, "job.resume_args": spec.program.resume_args}.items(), spec.files)
-        given = {
-            "job.command": spec.program.target,
-            "job.args": spec.program.args,
-            "job.resume_args": spec.program.resume_args,
-        }
+        program = spec.program
+        given = {"job.command": program.target, "job.args": program.args, "job.resume_args": program.resume_args}
+        texts = {"job.command": program.target, "job.args": program.args, "job.env": spec.environment.values} | given
+        check_input_names(report, texts.items(), spec.files)
         variables = [
             (f"job.env.{name}" if name in job.env else "cluster.env_vars", f"{name}={value}")
             for name, value in spec.environment.values.items()
@@ -113,17 +109,16 @@ class Frames:
             hint = did_you_mean(hardware.preset, presets) or f" There are {', '.join(presets)}."
             report.refuse("hardware.preset", f"{hardware.preset} is no preset in conf/hardware.{hint}")
         formats.check_folders(report, spec)
-        if site.target:
-            request, timed = slurm.build_request(report, site.target, job, spec.resources, spec.limits)
-            spec = dataclasses.replace(spec, slurm=request, limits=timed)
-            sbatch.check_export(report, request.flags, spec.environment)
+        spec = site.target.request(report, spec, job)
         exclude = identity.excluded_keys(report, job.identity.exclude)
         workdir = paths.behind(spec.program.workdir)
         files = self.contents.named(arguments.config_files, workdir, exclude)
         files.update(self.contents.listed(report, ((name, paths.host(name)) for name in job.identity.files)))
         self.halt_after = at_least(report, "halt_after", config.halt_after, 1)
-        writes_config = job.pass_params in ("config", "hydra") or CONFIG in repr((texts, spec.program.resume_args))
-        return Frame(spec, job, paths, arguments, exclude, files, workdir, writes_config)
+        writes_config = job.pass_params in ("config", "hydra") or CONFIG in repr(texts)
+        return Frame(
+            spec, job, paths, arguments, exclude, files, workdir, writes_config, executor.terms(spec).has_setup
+        )
 
     def _paths(self, report: Report, job: schema.Job, extra: Tree, site: Site) -> tuple[Paths, Container | None]:
         cluster, home = site.section, site.machine.home

@@ -135,7 +135,7 @@ def _require(
         report.refuse(key, f"{written} is outside the project and under no mount, so the container lacks it. {fix}")
 
 
-def build_snapshot(report: Report, given: schema.Snapshot, executor: str, is_far: bool) -> Snapshot | None:
+def build_snapshot(report: Report, given: schema.Snapshot, is_serial: bool, is_far: bool) -> Snapshot | None:
     """A run that may wait in a queue takes one, unless told otherwise. Over ssh it is how the code gets there."""
     if is_far:
         fix = "Remove it, and use a mount for what is already there: ++mount_x=SOURCE:TARGET."
@@ -149,7 +149,7 @@ def build_snapshot(report: Report, given: schema.Snapshot, executor: str, is_far
         if not glob or glob.startswith(("/", "~")) or ".." in glob.split("/"):
             fix = "Give a path or glob relative to it, such as data; other paths are never copied."
             report.refuse(f"job.snapshot.link[{index}]", f"{glob!r} is not inside the project. {fix}")
-    enabled = executor != "local" if given.enabled is None else given.enabled
+    enabled = not is_serial if given.enabled is None else given.enabled
     return Snapshot(tuple(os.path.normpath(glob) for glob in given.link)) if enabled else None
 
 

@@ -10,14 +10,15 @@ from launcher.config.check import check
 from launcher.config.compose import Composition
 from launcher.config.interpolate import Resolver
 from launcher.config.values import Tree, mask
+from launcher.executors.requests import Target, requests
 from launcher.hardware.facts import Machine
-from launcher.plan import formats, slurm, tunnel
+from launcher.plan import formats, tunnel
 from launcher.plan.presets import with_preset
 from launcher.plan.report import Report
-from launcher.plan.resources import build_cluster, least_gpu, with_facts
+from launcher.plan.resources import least_gpu
 from launcher.plan.secrets import refuse_secrets
 from launcher.runs.problems import Problem, Refused
-from launcher.runs.spec import Cluster, Tunnel
+from launcher.runs.spec import Tunnel
 
 Look = Callable[[dict[str, Any]], Machine]
 
@@ -25,9 +26,8 @@ Look = Callable[[dict[str, Any]], Machine]
 @dataclass(frozen=True)
 class Site:
     section: schema.Cluster
-    cluster: Cluster
     machine: Machine
-    target: slurm.Target | None
+    target: Target
     tunnel: Tunnel | None
 
 
@@ -60,13 +60,8 @@ class Sites:
             if repr(fields) not in self._machines:
                 self._machines[repr(fields)] = self.look(dict(fields))
             machine = self._machines[repr(fields)]
-            target = None
-            if cluster.executor == "slurm":
-                target = slurm.build_target(own, cluster, machine.slurm, machine.home, str(self.project))
-            if self._secrets and target:
-                refuse_secrets(own, self._secrets, {"cluster": {"setup": cluster.setup, "sbatch": cluster.sbatch}})
-            built = build_cluster(own, cluster, machine)
-            self._known[key] = Site(cluster, built, machine, target, tunnel.tunnel_of(fields)), own
+            target = requests(cluster.executor).target(own, cluster, machine, str(self.project))
+            self._known[key] = Site(cluster, machine, target, tunnel.tunnel_of(fields)), own
         report.add(self._known[key][1])
         return key
 
@@ -84,9 +79,6 @@ class Sites:
 
     def facts(self, report: Report, hardware: Tree, asked: Tree, site_key: str, option: str | None) -> Tree:
         site = self[site_key]
-        if site.target:
-            filled = slurm.with_facts(report, hardware, asked, site.target)
-        else:
-            filled = with_facts(hardware, asked.get("gpus", "auto"), site.cluster, site.machine)
-        gpu = least_gpu(site.cluster, site.machine) if filled.get("gpus") else None
+        filled = site.target.with_facts(report, hardware, asked)
+        gpu = least_gpu(site.target.cluster, site.machine) if filled.get("gpus") else None
         return with_preset(self.composition, filled, hardware, option, gpu)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from launcher.config import schema
+from launcher.executors import registry
 from launcher.plan.paths import Paths
 from launcher.plan.report import Report
 from launcher.plan.resources import at_least
@@ -92,10 +93,10 @@ def commit_limit_note(runs: Sequence[RunSpec]) -> str | None:
 
 def _most_at_once(spec: RunSpec) -> int | None:
     """None where only the machine or the site limits it."""
-    cluster = spec.cluster
-    if spec.slurm:
-        return spec.slurm.max_parallel
-    if cluster.executor == "local":
+    cluster, executor = spec.cluster, registry.executor(spec.cluster.executor)
+    if executor.traits.is_scheduler:
+        return executor.terms(spec).max_parallel
+    if executor.traits.is_serial:
         return 1
     if spec.resources.gpus:
         return len(cluster.devices) * cluster.jobs_per_gpu // spec.resources.gpus or None

@@ -11,6 +11,7 @@ from launcher.control import places, rehearsed, stored
 from launcher.control.folders import Ref
 from launcher.control.launch import Request, launch
 from launcher.control.rehearsed import Sight
+from launcher.executors.requests import requests
 from launcher.runs import states
 from launcher.runs.folder import RECORDS
 from launcher.runs.spec import RunSpec
@@ -75,13 +76,11 @@ def _in_scratch(spec: RunSpec, timeout_s: float) -> RunSpec:
     """The short time limit shortens a queue wait, and ends the job even if this process is killed."""
     token, limits, storage = os.urandom(4).hex(), spec.limits, spec.storage
     limit_s = min(limits.max_runtime_s or math.inf, timeout_s + 2 * limits.grace_s)
-    slurm = spec.slurm and replace(spec.slurm, flags={**spec.slurm.flags, "time": math.ceil(limit_s / 60)})
     return replace(
-        spec,
+        requests(spec.cluster.executor).with_time_limit(spec, limit_s),
         results_dir=f"{spec.results_dir}/{RECORDS}/rehearsals/{token}",
         storage=replace(storage, uri=storage.uri and f"{storage.uri}/rehearsal-{token}", resume="auto"),
         limits=replace(limits, max_runtime_s=limit_s, retries=dict.fromkeys(limits.retries, 0)),
-        slurm=slurm,
         budget=None,
     )
 

@@ -25,6 +25,8 @@ _PACKAGES = (
     "pages",
     "jobs",
 )
+# The executors' faces at planning stay on the user's machine.
+_LEFT_OUT = ("executors/requests.py", "executors/*/planning.py", "executors/*/planning/*.py")
 # Pure Python. They lie apart, in lib/, because built-in jobs import from the zip and must keep their own versions.
 _LIBRARIES = ("pynvml",)
 _MAIN = b"""\
@@ -65,11 +67,17 @@ def install(results_dir: str) -> str:
     return path
 
 
+def travels(path: Path) -> bool:
+    """Whether a file of one of the shipped packages goes into the zip."""
+    return "executors" not in path.parts or not any(map(path.match, _LEFT_OUT))
+
+
 def _files() -> Iterator[tuple[str, bytes]]:
     yield "__main__.py", _MAIN
     root = Path(__file__).parents[1]
     for path in [root / "__init__.py", *(path for name in _PACKAGES for path in sorted((root / name).rglob("*.py")))]:
-        yield path.relative_to(root.parent).as_posix(), path.read_bytes()
+        if travels(path):
+            yield path.relative_to(root.parent).as_posix(), path.read_bytes()
     for name in _LIBRARIES:
         found = importlib.util.find_spec(name)
         assert found and found.origin, f"{name} is a dependency"

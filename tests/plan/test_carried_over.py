@@ -15,15 +15,15 @@ from submitit.core.utils import FailedJobError
 from launcher.config import submitit_keys
 from launcher.config.compose import compose
 from launcher.config.sbatch_flags import time_minutes
+from launcher.executors.slurm.planning import sbatch
 from launcher.hardware.facts import Machine
 from launcher.hardware.slurm import Partition, PerNode, Shape, SlurmFacts
-from launcher.plan import sbatch
 from launcher.plan.report import Report
 from launcher.runs.spec import Environment
 
 BY_GPU = PerNode(default_cpus_per_gpu=4, default_memory_per_gpu=1 << 30)  # so that we add no share of the node
 GPU = Partition("gpu", (Shape(4, 32, 256 << 30, {"a100": 4}),), 2 * 86400, is_default=True, per_node=BY_GPU)
-LOGIN = Machine("login", "/home/ada", cpus=2, slurm=SlurmFacts((GPU,)))
+LOGIN = Machine("login", "/home/ada", cpus=2, scheduler=dataclasses.asdict(SlurmFacts((GPU,))))
 FILE = "hydra/launcher=mine"
 
 

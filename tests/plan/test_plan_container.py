@@ -8,7 +8,8 @@ from launcher.host.inspect import inspect
 from launcher.runs.spec import Container
 
 ALL = ("apptainer", "podman", "docker", "pyxis")
-HOST = dataclasses.replace(LAPTOP, runtimes=ALL, slurm=SlurmFacts((Partition("cpu", is_default=True),)))
+FACTS = SlurmFacts((Partition("cpu", is_default=True),))
+HOST = dataclasses.replace(LAPTOP, runtimes=ALL, scheduler=dataclasses.asdict(FACTS))
 IN, MOUNT = "job.container=ubuntu:24.04", "++mount_x=/lustre/data:/data"
 
 
@@ -121,7 +122,7 @@ def test_runtimes_are_found(tmp_path, monkeypatch):
         (tmp_path / name).write_text("#!/bin/sh\necho --container-image=IMAGE\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("launcher.executors.slurm.inspection.read_slurm", lambda env, flags: HOST.slurm)
+    monkeypatch.setattr("launcher.executors.slurm.inspection.read_slurm", lambda env, flags: FACTS)
     assert inspect("slurm", {}).runtimes == ("podman", "pyxis")
     assert inspect("local", {}).runtimes == ("podman",)
 

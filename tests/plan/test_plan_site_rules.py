@@ -15,7 +15,9 @@ QOS = "normal||00:00:00|1-00:00:00|gres/gpu=8|||gres/gpu:a100=4|\npart||00:02:00
 
 
 def plan(tmp_path, *overrides, partitions=(GPU,), **facts):
-    machine = Machine("login", "/home/ada", cpus=2, slurm=SlurmFacts(tuple(partitions), **facts))
+    machine = Machine(
+        "login", "/home/ada", cpus=2, scheduler=dataclasses.asdict(SlurmFacts(tuple(partitions), **facts))
+    )
     return Project(tmp_path).plan("cluster=slurm", *overrides, machine=machine)
 
 

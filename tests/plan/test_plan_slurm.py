@@ -16,7 +16,7 @@ FACTS = SlurmFacts(
     ),
     max_array_size=101,
 )
-LOGIN = Machine("login", "/home/ada", cpus=2, slurm=FACTS)
+LOGIN = Machine("login", "/home/ada", cpus=2, scheduler=dataclasses.asdict(FACTS))
 SLURM, STOCK = "cluster=slurm", "hydra/launcher=submitit_slurm"
 
 
@@ -96,7 +96,12 @@ def test_a_flag_cannot_add_a_line(site):
 
 
 def test_no_sbatch_is_reported_with_the_other_problems(site):
-    text = refusal(site, SLURM, "job.grace=x", machine=dataclasses.replace(LOGIN, slurm=SlurmFacts(missing="sbatch")))
+    text = refusal(
+        site,
+        SLURM,
+        "job.grace=x",
+        machine=dataclasses.replace(LOGIN, scheduler=dataclasses.asdict(SlurmFacts(missing="sbatch"))),
+    )
     assert "cluster=pool" in text and "cluster.ssh_tunnel" in text and "job.grace" in text
 
 

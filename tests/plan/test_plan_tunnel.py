@@ -11,7 +11,7 @@ from launcher.runs.problems import Refused
 from launcher.runs.spec import Snapshot, Tunnel
 
 SSH = "cluster.ssh_tunnel.host=box"
-LOGIN = dataclasses.replace(BOX, slurm=SlurmFacts((Partition("cpu", is_default=True),)))
+LOGIN = dataclasses.replace(BOX, scheduler=dataclasses.asdict(SlurmFacts((Partition("cpu", is_default=True),))))
 
 
 @pytest.fixture

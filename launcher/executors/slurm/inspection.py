@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import asdict
 
 from launcher.hardware.facts import Machine
 from launcher.hardware.limits import usable_cpus
@@ -14,7 +15,9 @@ _SRUN_TIMEOUT_S = 10
 def inspect(flags: dict[str, str]) -> Machine:
     slurm = read_slurm(os.environ, flags)
     runtimes = find_runtimes() + (("pyxis",) if not (slurm.missing or slurm.error) and _has_pyxis() else ())
-    return Machine(os.uname().nodename, os.path.expanduser("~"), usable_cpus(), runtimes=runtimes, slurm=slurm)
+    return Machine(
+        os.uname().nodename, os.path.expanduser("~"), usable_cpus(), runtimes=runtimes, scheduler=asdict(slurm)
+    )
 
 
 def _has_pyxis() -> bool:

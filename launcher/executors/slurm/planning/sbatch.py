@@ -12,7 +12,7 @@ from launcher.config.values import BROKEN, Tree, as_text, plain
 from launcher.plan.paths import expand_home
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
-from launcher.runs.spec import Environment, Resources
+from launcher.runs.spec import Environment, Resources, RunSpec
 
 _OWNED = {
     "array": "Sweep with -m, and limit it with cluster.max_parallel.",
@@ -104,6 +104,12 @@ def _path(report: Report, key: str, flag: str, text: str, folder: str, home: str
         fix = "Create the folder: without it, Slurm may fail the job and leave no log."
         report.needs.append(Need("dir", key, parent.replace("%%", "%"), fix=fix))
     return path
+
+
+def check_folders(report: Report, spec: RunSpec) -> None:
+    for key, path in (("results_dir", spec.results_dir), ("job.workdir", spec.program.workdir)):
+        if found := re.search(r"[\n\\]", path):
+            report.refuse(key, f"{path!r} holds {found[0]!r}, which sbatch cannot carry. Use another folder.")
 
 
 def check_export(report: Report, flags: Tree, environment: Environment) -> None:

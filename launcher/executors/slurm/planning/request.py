@@ -13,19 +13,21 @@ from typing import Any
 from launcher.config import schema
 from launcher.config.units import duration_text, size_text
 from launcher.config.values import Tree, as_text
+from launcher.executors.slurm.planning import partitions, sbatch
+from launcher.executors.slurm.planning.node_share import with_share
 from launcher.hardware.slurm import Partition, SlurmFacts
-from launcher.plan import partitions, sbatch
-from launcher.plan.node_share import with_share
 from launcher.plan.paths import expand_home
 from launcher.plan.report import Report
-from launcher.plan.resources import at_least
+from launcher.plan.resources import at_least, build_resources, count_of
+from launcher.plan.secrets import refuse_secrets
 from launcher.plan.supervision import default_grace
+from launcher.runs.codec import altered
 from launcher.runs.needs import Need
-from launcher.runs.spec import Limits, Resources, Slurm
+from launcher.runs.secrets import secret_values
+from launcher.runs.spec import Cluster, Limits, Resources, RunSpec, Slurm
 
 _SPARE_S = 5  # between the end of the grace and Slurm's limit, to record how the attempt ended
 _HARDWARE_FACTS = ("cpus", "memory", "gpu_name", "gpu_type", "vram", "precision")
-_ROUTING_FLAGS = ("clusters", "account", "qos", "constraint", "reservation")
 _OWN_SRUN_OPTIONS = {
     r"-[nN]|--n(odes|tasks)|--multi-prog": "It follows from hardware.nodes, hardware.gpus and job.distributed.",
     r"-[oeil]|--(output|error|input|label|pty)": "The output of all tasks goes to the run's log.",
@@ -36,25 +38,93 @@ _OWN_SRUN_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class SlurmTarget:
     """A cluster section read against the live cluster."""
 
     section: schema.Cluster
+    cluster: Cluster
     facts: SlurmFacts
     partitions: tuple[Partition, ...]
     is_chosen: bool  # False where the site chooses, among all of them
     slurm: Slurm  # with only the user's own flags
 
+    def with_facts(self, report: Report, hardware: Tree, asked: Tree) -> Tree:
+        gpus, nodes = asked.get("gpus", "auto"), as_text(asked.get("nodes", 1))
+        gpu_type = asked.get("gpu_type") and as_text(asked["gpu_type"])
+        filled: dict[str, Any] = {**dict.fromkeys(_HARDWARE_FACTS), **hardware}
+        if gpus not in ("auto", "all"):
+            return filled
+        count = self._gpu_count(gpus, int(nodes) if nodes.isdecimal() else 1, gpu_type)
+        with_gpus = [each.name for each in self.facts.partitions if partitions.has_gpus(each)]
+        if not count and with_gpus and self.partitions:
+            is_routed = not self.is_chosen and self.facts.gpu_route in with_gpus
+            choice = "" if is_routed else f" cluster.partition={with_gpus[0]} (with GPUs: {', '.join(with_gpus)})"
+            cause = f"Runs get no GPU, as hardware.gpus is {gpus} and their partition has none."
+            report.notes.append(f"{cause} For one, add hardware.gpus=1{choice}.")
+        return {**filled, "gpus": count}
 
-def routing_flags(cluster: dict[str, Any]) -> dict[str, str]:
-    """Those sbatch flags of a cluster section that decide where a job goes, and which limits it meets."""
-    given = {"account": cluster["account"], "qos": cluster["qos"], **sbatch.user_flags(Report(), cluster["sbatch"])}
-    flags = {flag: given.get(flag) for flag in _ROUTING_FLAGS} | {"partition": ",".join(cluster["partition"])}
-    return {flag: str(value) for flag, value in flags.items() if value}
+    def resources(self, report: Report, hardware: schema.Hardware, distributed: str) -> Resources:
+        nodes = count_of(report, "hardware.nodes", hardware.nodes, 1) or 1
+        if nodes > 1 and distributed == "none":
+            fix = "Set it to torchrun, ranks (a task a GPU) or nodes (the command once a node)."
+            report.refuse("job.distributed", f"is none, so all but one of {nodes} nodes would idle. {fix}")
+        return build_resources(
+            report, hardware, self._gpu_count(hardware.gpus, hardware.nodes, hardware.gpu_type), nodes
+        )
+
+    def request(self, report: Report, spec: RunSpec, job: schema.Job) -> RunSpec:
+        """A job without a time limit also gets the longest that the site gives."""
+        sbatch.check_folders(report, spec)
+        need, limits = spec.resources, spec.limits
+        given, facts, ranks = self.slurm.flags, self.facts, job.distributed == "ranks"
+        tasks = max(need.gpus, 1) if ranks else 1
+        if ranks:
+            sbatch.note_gpu_binding(report, given)
+        checked = _as_slurm_sees(report, given, need, tasks)
+        find = partitions.usable if self.is_chosen else partitions.left_to_site
+        usable = find(report, self.partitions, facts, checked, limits.max_runtime_s)
+        if limits.max_runtime_s is None:
+            limits = _with_default_time(report, self, usable, job, limits)
+        if limits.max_runtime_s:
+            _check_grace(report, limits.grace_s, limits.max_runtime_s, is_reported=job.max_runtime is not None)
+        # A run whose partition is not known must suit all that have such nodes.
+        sized = with_share(report, checked, tasks, usable or self.partitions, given, counts_memory=facts.counts_memory)
+        need = dataclasses.replace(
+            need, cpus=need.cpus or sized.cpus, memory_bytes=need.memory_bytes or sized.memory_bytes
+        )
+        names = [partition.name for partition in usable] if self.is_chosen else []
+        flags = sbatch.build_flags(self.section, given, names, need, limits.max_runtime_s, ranks)
+        follows_setup = bool(self.slurm.setup) and _takes_any_python(job)
+        if follows_setup and (job.module or (job.script or "").endswith(".py")):
+            report.notes.append(
+                "If cluster.setup activates a Python, that one runs the job. job.python names a fixed one."
+            )
+        sbatch.check_export(report, flags, spec.environment)
+        slurm = dataclasses.replace(self.slurm, flags=flags, python_follows_setup=follows_setup)
+        return dataclasses.replace(spec, slurm=slurm, limits=limits)
+
+    def named(self, spec: RunSpec) -> RunSpec:
+        assert spec.slurm
+        flags = {"job-name": f"{self.section.job_name_prefix or ''}{spec.name}", **spec.slurm.flags}
+        return altered(spec, slurm=altered(spec.slurm, flags=flags))
+
+    def _gpu_count(self, gpus: int | str, nodes: int, gpu_type: str | None) -> int:
+        if isinstance(gpus, int):
+            return gpus
+        if asked := sbatch.gpus_asked(self.slurm.flags, max(nodes, 1)):
+            return asked[1]
+        likely = self.partitions
+        if not self.is_chosen:
+            plain, with_gpus = (partitions.routed(likely, self.facts, with_gpus=wanted) for wanted in (False, True))
+            routed = with_gpus if gpus == "all" or gpu_type else plain or with_gpus
+            likely = (routed,) if routed else likely
+        most = max((shape.gpus_of(gpu_type) for each in likely for shape in each.shapes), default=0)
+        # A type that the partition lacks must be refused, not become a run without GPUs.
+        most = most or int(bool(gpu_type))
+        return most if gpus == "all" else min(most, 1)
 
 
-def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts | None, home: str, project: str) -> Target:
-    facts = facts or SlurmFacts(missing="sbatch")
+def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts, home: str, project: str) -> SlurmTarget:
     for key in ("account", "qos", "job_name_prefix"):
         sbatch.one_line(report, f"cluster.{key}", getattr(cluster, key) or "")
     if cluster.ssh_tunnel:
@@ -83,7 +153,9 @@ def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts | No
         else {each.name: each.grace_s for each in facts.partitions if each.grace_s},
     )
     is_chosen = bool(partitions.chosen_names(cluster, facts))
-    return Target(cluster, facts, partitions.choose(report, cluster, facts), is_chosen, slurm)
+    chosen = partitions.choose(report, cluster, facts)
+    refuse_secrets(report, secret_values(os.environ), {"cluster": {"setup": cluster.setup, "sbatch": cluster.sbatch}})
+    return SlurmTarget(cluster, Cluster(cluster.executor), facts, chosen, is_chosen, slurm)
 
 
 def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
@@ -104,67 +176,8 @@ def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def with_facts(report: Report, hardware: Tree, written: Tree, target: Target) -> Tree:
-    """The hardware section as `${hardware.*}` sees it. `written` is that section, resolved as far as it can be."""
-    gpus, nodes = written.get("gpus", "auto"), as_text(written.get("nodes", 1))
-    gpu_type = written.get("gpu_type") and as_text(written["gpu_type"])
-    filled: dict[str, Any] = {**dict.fromkeys(_HARDWARE_FACTS), **hardware}
-    if gpus not in ("auto", "all"):
-        return filled
-    count = gpu_count(gpus, int(nodes) if nodes.isdecimal() else 1, gpu_type, target)
-    with_gpus = [each.name for each in target.facts.partitions if partitions.has_gpus(each)]
-    if not count and with_gpus and target.partitions:
-        is_routed = not target.is_chosen and target.facts.gpu_route in with_gpus
-        choice = "" if is_routed else f" cluster.partition={with_gpus[0]} (with GPUs: {', '.join(with_gpus)})"
-        cause = f"Runs get no GPU, as hardware.gpus is {gpus} and their partition has none."
-        report.notes.append(f"{cause} For one, add hardware.gpus=1{choice}.")
-    return {**filled, "gpus": count}
-
-
-def gpu_count(gpus: int | str, nodes: int, gpu_type: str | None, target: Target) -> int:
-    if isinstance(gpus, int):
-        return gpus
-    if asked := sbatch.gpus_asked(target.slurm.flags, max(nodes, 1)):
-        return asked[1]
-    likely = target.partitions
-    if not target.is_chosen:
-        plain, with_gpus = (partitions.routed(likely, target.facts, with_gpus=wanted) for wanted in (False, True))
-        routed = with_gpus if gpus == "all" or gpu_type else plain or with_gpus
-        likely = (routed,) if routed else likely
-    most = max((shape.gpus_of(gpu_type) for each in likely for shape in each.shapes), default=0)
-    # A type that the partition lacks must be refused, not become a run without GPUs.
-    most = most or int(bool(gpu_type))
-    return most if gpus == "all" else min(most, 1)
-
-
-def build_request(
-    report: Report, target: Target, job: schema.Job, need: Resources, limits: Limits
-) -> tuple[Slurm, Limits]:
-    """The limits come back with the longest time that the site gives, where the job has none."""
-    given, facts, ranks = target.slurm.flags, target.facts, job.distributed == "ranks"
-    tasks = max(need.gpus, 1) if ranks else 1
-    if ranks:
-        sbatch.note_gpu_binding(report, given)
-    checked = _as_slurm_sees(report, given, need, tasks)
-    find = partitions.usable if target.is_chosen else partitions.left_to_site
-    usable = find(report, target.partitions, facts, checked, limits.max_runtime_s)
-    if limits.max_runtime_s is None:
-        limits = _with_default_time(report, target, usable, job, limits)
-    if limits.max_runtime_s:
-        _check_grace(report, limits.grace_s, limits.max_runtime_s, is_reported=job.max_runtime is not None)
-    # A run whose partition is not known must suit all that have such nodes.
-    sized = with_share(report, checked, tasks, usable or target.partitions, given, counts_memory=facts.counts_memory)
-    need = dataclasses.replace(need, cpus=need.cpus or sized.cpus, memory_bytes=need.memory_bytes or sized.memory_bytes)
-    names = [partition.name for partition in usable] if target.is_chosen else []
-    flags = sbatch.build_flags(target.section, given, names, need, limits.max_runtime_s, ranks)
-    follows_setup = bool(target.slurm.setup) and _takes_any_python(job)
-    if follows_setup and (job.module or (job.script or "").endswith(".py")):
-        report.notes.append("If cluster.setup activates a Python, that one runs the job. job.python names a fixed one.")
-    return dataclasses.replace(target.slurm, flags=flags, python_follows_setup=follows_setup), limits
-
-
 def _with_default_time(
-    report: Report, target: Target, usable: list[Partition], job: schema.Job, limits: Limits
+    report: Report, target: SlurmTarget, usable: list[Partition], job: schema.Job, limits: Limits
 ) -> Limits:
     found = partitions.default_time(usable)
     # Without --time, Slurm gives the most that its limits allow, and the worker asks how much that is.
@@ -183,15 +196,6 @@ def _takes_any_python(job: schema.Job) -> bool:
     """Whether an environment that cluster.setup activates should run the job."""
     is_at_home = (job.module or "").startswith("launcher.jobs.") and importlib.util.find_spec("torch")
     return not (job.python or job.container or is_at_home)
-
-
-def named(slurm: Slurm, prefix: str | None, name: str) -> Slurm:
-    return dataclasses.replace(slurm, flags={"job-name": f"{prefix or ''}{name}", **slurm.flags})
-
-
-def survives_setup(need: Need) -> bool:
-    """Lines such as `module load` change what is on PATH and what can be imported, so neither can be checked."""
-    return need.kind != "module" and (need.kind != "program" or "/" in need.value)
 
 
 def _as_slurm_sees(report: Report, given: Tree, need: Resources, tasks: int) -> Resources:

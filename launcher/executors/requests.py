@@ -1,0 +1,64 @@
+"""What an executor does at planning. This runs only on the user's machine, so it may use the config and the planner."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from launcher.config import schema
+from launcher.config.values import Tree
+from launcher.executors import registry
+from launcher.hardware.facts import Machine
+from launcher.plan.report import Report
+from launcher.runs.spec import Cluster, Resources, RunSpec
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Nodes that a scheduler offers under one name."""
+
+    kind: str  # the scheduler's word for it
+    name: str
+    is_default: bool
+    nodes: int
+    most_gpus: int  # on one node
+    max_time_s: int | None
+
+
+class Target(Protocol):
+    """One cluster section, read against its machine. The planner calls these in the order that they stand in."""
+
+    @property
+    def cluster(self) -> Cluster: ...
+
+    def with_facts(self, report: Report, hardware: Tree, asked: Tree) -> Tree:
+        """The hardware section as `${hardware.*}` sees it. `asked` holds its resolved gpus, nodes and gpu_type."""
+
+    def resources(self, report: Report, hardware: schema.Hardware, distributed: str) -> Resources: ...
+
+    def request(self, report: Report, spec: RunSpec, job: schema.Job) -> RunSpec:
+        """Add the executor's own part to a spec that has no params or name yet."""
+
+    def named(self, spec: RunSpec) -> RunSpec:
+        """Bring the spec's name into that part. This is called for every run."""
+
+
+class Requests(Protocol):
+    def question(self, cluster: dict[str, Any]) -> dict[str, str]:
+        """What `Executor.inspect` needs to know of a cluster section."""
+
+    def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
+        """Check the section, which must set no key of another executor."""
+
+    def runtime_objection(self, runtime: str) -> str | None:
+        """Why the executor can never use this container runtime."""
+
+    def with_time_limit(self, spec: RunSpec, limit_s: float) -> RunSpec:
+        """Change how much time the executor's own part of a planned spec asks for."""
+
+    def node_groups(self, machine: Machine) -> list[NodeGroup]: ...
+
+
+@functools.cache
+def requests(name: str) -> Requests:
+    found: Requests = registry.face(name, "planning")
+    return found
