@@ -63,7 +63,7 @@ def claim(folder, queue, line, executor="pool"):
     spec = RunSpec(
         "name", os.path.dirname(folder.path), "label", "0" * 64, {}, program, cluster=Cluster(executor, slots=1)
     )
-    assert folder.claim(Launch(1, folder.path, 0.0, vars(spec), owner=queue.owner))
+    assert folder.claim(Launch(1, folder.path, 0.0, vars(spec), owner=queue.owner, sweep="sweep"))
 
 
 def test_runs_start_while_later_ones_are_being_claimed(tmp_path, folders):
