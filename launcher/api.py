@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, SupportsIndex, overload
 
-from launcher.config.quoting import quote
+from launcher.config.hydra.quoting import quote
 
 __all__ = ["Problem", "Refused", "Run", "Runs", "Sweep", "cancel", "launch", "plan", "runs", "wait"]
 
@@ -25,7 +25,7 @@ _PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # The project's own files must not shadow a library's, so the working directory leaves the path.
 _START = (
     f"import sys; sys.path[:] = filter(None, sys.path); root = {_PACKAGE_ROOT!r}; "
-    "root in sys.path or sys.path.insert(0, root); from launcher.cli.answer import main; main()"
+    "root in sys.path or sys.path.insert(0, root); from launcher.cli.api_server import main; main()"
 )
 _RUNS_SHOWN = 20
 

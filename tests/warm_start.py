@@ -51,7 +51,7 @@ def _server(settings):
 def _serve():
     """Returns in each fork, with its request."""
     for name in ("launch", "status", "cancel", "results", "checkpoints"):
-        importlib.import_module(f"launcher.cli.{name}")
+        importlib.import_module(f"launcher.cli.commands.{name}")
     with open(os.dup(0)) as requests:
         for line in requests:
             if not (pid := os.fork()):

@@ -39,7 +39,7 @@ class GpuPool(Launcher):
 def _refusals() -> Iterator[None]:
     """Hydra shows this kind of error without a traceback."""
     try:
-        from launcher.runs.problems import Refused
+        from launcher.base.problems import Refused
     except ImportError as error:
         message = f"hydra/launcher: gpu_pool needs the package `launcher`, which a module of the app hides ({error})."
         raise CompactHydraException(f"{message} Rename that module.") from None

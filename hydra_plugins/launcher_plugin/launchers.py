@@ -23,7 +23,7 @@ class Local(Launcher):
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         """What other sweepers call. Each job's return value is its job.objective."""
-        from launcher.control.study import NoValue, value
+        from launcher.control.search.study import NoValue, value
 
         returns = []
         for overrides, run in zip(job_overrides, self.session.evaluate(job_overrides), strict=True):

@@ -7,7 +7,7 @@ import os
 from types import ModuleType
 from typing import NoReturn
 
-from launcher.runs.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean
 
 INCOMPLETE, REFUSED = 1, 2
 
@@ -58,7 +58,7 @@ def split_command(argv: list[str]) -> tuple[str, list[str]]:
 
 def command_module(command: str) -> ModuleType:
     """It has `main(argv)` and `make_parser()`; one with ACTIONS also takes `make_parser(action)`."""
-    return importlib.import_module(f"launcher.cli.{command}{'_' * keyword.iskeyword(command)}")
+    return importlib.import_module(f"launcher.cli.commands.{command}{'_' * keyword.iskeyword(command)}")
 
 
 def command_parser(command: str) -> Parser:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from launcher.cli import text
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.cli.arguments import (
     COMMANDS,
     COMPLETION_FLAGS,
@@ -15,7 +15,7 @@ from launcher.cli.arguments import (
     command_module,
     split_command,
 )
-from launcher.runs.problems import Problem, Refused, did_you_mean
+from launcher.cli.display import text
 
 
 def run_command(argv: Sequence[str] | None) -> int:

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.base.problems import Problem, Refused
 from launcher.config import edit
-from launcher.config.app_choices import AppChoices
 from launcher.config.checkout import fetch_source
-from launcher.config.compose import Composition
-from launcher.config.interpolate import Resolver
-from launcher.config.loader import Base
-from launcher.config.mixture import conflicts, with_all_weights, with_unit_weights
-from launcher.config.overrides import Setting
-from launcher.config.resolvers import Unresolved, check_run_values
+from launcher.config.hydra.app_choices import AppChoices
+from launcher.config.hydra.compose import Composition
+from launcher.config.hydra.loader import Base
+from launcher.config.hydra.overrides import Setting
+from launcher.config.mixture.definition import conflicts, with_all_weights, with_unit_weights
+from launcher.config.resolve.interpolate import Resolver
+from launcher.config.resolve.resolvers import Unresolved, check_run_values
 from launcher.config.script_files import Place, WrittenParams, read_config, with_counts, written_params
 from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, merge, section
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Source
 
 PARAMS = ("job", "params")

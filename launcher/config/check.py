@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+from launcher.base.problems import Problem, did_you_mean
+from launcher.base.secrets import is_secret
 from launcher.config.schema import Config
 from launcher.config.values import BROKEN, Spelled, as_text, shown
-from launcher.runs.problems import Problem, did_you_mean
-from launcher.runs.secrets import is_secret
 
 T = TypeVar("T")
 _WRONG = object()

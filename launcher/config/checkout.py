@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from launcher.base.problems import Problem
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.values import mask
-from launcher.runs.problems import Problem
 from launcher.runs.spec import Source
 from launcher.transport import git
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from launcher.config.overrides import Setting
+from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.config.hydra.overrides import Setting
 from launcher.config.values import Keys, Tree, as_text, dotted, plain, shown
-from launcher.runs.problems import Problem, Refused, did_you_mean
 
 _REPLACED_WHOLE = ("mixture", "weights")
 

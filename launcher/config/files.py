@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import yaml
 
+from launcher.base.problems import Problem, Refused
 from launcher.config.values import MAX_DEPTH, Keys, Tree, spell
-from launcher.runs.problems import Problem, Refused
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it takes an empty file for a damaged one
 

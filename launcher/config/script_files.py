@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
+from launcher.base.problems import Problem, Refused
 from launcher.config.files import read_map, read_text, scalar
 from launcher.config.values import MAX_DEPTH, Spelled, Tree, section
-from launcher.runs.problems import Problem, Refused
 
 Place = tuple[str, ...]  # keys from the top; lists are passed through
 

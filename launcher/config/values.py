@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.runs.secrets import secret_values
+from launcher.base.secrets import secret_values
 
 Tree = dict[str, Any]
 Keys = tuple[str | int, ...]

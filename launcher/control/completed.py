@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from launcher.control.backfill import backfill
-from launcher.control.decision import Decision
 from launcher.control.preflight import Checked, through
-from launcher.control.reread import reread
+from launcher.host.backfill import backfill
+from launcher.host.decision import Decision
+from launcher.host.reread import reread
 from launcher.transport.calls import call
 
 

@@ -7,9 +7,9 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 
-from launcher.control import stored
-from launcher.control.folders import advance_sweep
+from launcher.control import query
 from launcher.executors.interface import news
+from launcher.host.query import advance_sweep
 from launcher.runs import states
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call, is_denied
@@ -49,7 +49,7 @@ def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
 
     def look(indices: list[int]) -> list[int]:
         changed = []
-        for index, run in zip(indices, stored.refresh([runs[index] for index in indices])):
+        for index, run in zip(indices, query.refresh([runs[index] for index in indices])):
             if run != runs[index]:
                 changed.append(index)
             runs[index] = run

@@ -6,26 +6,26 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Optional
 
+from launcher.base.problems import Refused
+from launcher.base.process import counted_interrupts
 from launcher.control import completed, places
-from launcher.control.decision import ADOPT, LAUNCHING, Decision
 from launcher.control.follow import advance_waiting, follow
 from launcher.control.machines import Machines
 from launcher.control.preflight import Batch, Checked, preflight, through
-from launcher.control.sharing import open_to_group
-from launcher.control.snapshot import Tree, blob_batches
-from launcher.control.study import Study
+from launcher.control.search.study import Study
+from launcher.host.decision import ADOPT, LAUNCHING, Decision
+from launcher.host.sharing import open_to_group
 from launcher.host.submit import Dispatch, Order, dispatch
 from launcher.runs import states
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Refused
-from launcher.runs.process import counted_interrupts
 from launcher.runs.spec import Tunnel
 from launcher.runs.status import RunStatus
-from launcher.storage import snapshots
+from launcher.snapshots import copies
+from launcher.snapshots.selection import Tree, blob_batches
 from launcher.transport.calls import call
 
 if TYPE_CHECKING:
-    from launcher.config.compose import Composition
+    from launcher.config.hydra.compose import Composition
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def launch(request: Request) -> Iterator[Launched]:
         assert request.plan
         yield _launch_plan(request.plan, request, partial(dispatch, None))
         return
-    from launcher.control.session import Session  # Hydra is slow to import
+    from launcher.control.search.session import Session  # Hydra is slow to import
 
     session = Session(request.composition, request.machines, request.plan, request.study)
     for plan in session.plans(dry_run=request.dry_run, detach=request.detach):
@@ -109,6 +109,6 @@ def _submit(
 
 
 def _store_snapshot(tree: Tree, results_dir: str, tunnel: Optional[Tunnel]) -> None:
-    for blobs in blob_batches(tree, call(tunnel, snapshots.missing_blobs, results_dir, tree.manifest)):
-        call(tunnel, snapshots.store_blobs, results_dir, blobs)
-    call(tunnel, snapshots.materialise, results_dir, tree.manifest)
+    for blobs in blob_batches(tree, call(tunnel, copies.missing_blobs, results_dir, tree.manifest)):
+        call(tunnel, copies.store_blobs, results_dir, blobs)
+    call(tunnel, copies.materialise, results_dir, tree.manifest)

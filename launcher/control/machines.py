@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from launcher.base.problems import Problem, Refused
 from launcher.executors import registry
 from launcher.hardware.facts import Machine
 from launcher.host.inspect import inspect
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Tunnel
 from launcher.transport.calls import call
 
@@ -27,7 +27,7 @@ class Machines:
         if cluster is None:
             return self.last or inspect(registry.DEFAULT, {})
         from launcher.executors.requests import requests
-        from launcher.plan.tunnel import tunnel_of  # slow to import, and a retry never gets here
+        from launcher.plan.sections.tunnel import tunnel_of  # slow to import, and a retry never gets here
 
         tunnel, name = tunnel_of(cluster), cluster["executor"]
         question = requests(name).question(cluster)

@@ -7,9 +7,9 @@ import shutil
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
-from launcher.runs import records
+from launcher.base import records
+from launcher.base.problems import Problem, Refused
 from launcher.runs.folder import RECORDS
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import Tunnel
 
 _PLACES = f"{RECORDS}/places"  # a file each, so that launchers never overwrite one another

@@ -4,22 +4,22 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Optional
 
-from launcher.control import shipped
-from launcher.control.code import describe_code
-from launcher.control.decision import LAUNCHING, Decision
-from launcher.control.history import with_history
+from launcher.base.problems import Problem, Refused
+from launcher.control import places, remote_needs
 from launcher.control.projection import Projection, budget_problems, project
 from launcher.control.shared_outputs import shared_outputs
-from launcher.control.snapshot import Tree, survey_tree
-from launcher.control.survey import Findings, Needed, Questions, groups, survey
 from launcher.hardware.facts import Machine
+from launcher.host.check import Findings, Needed, Questions, groups, survey
+from launcher.host.decision import LAUNCHING, Decision
 from launcher.host.submit import Rendered
 from launcher.runs.folder import Code
 from launcher.runs.needs import Need
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec, Tunnel
-from launcher.storage.snapshots import snapshot_dir
+from launcher.snapshots.copies import snapshot_dir
+from launcher.snapshots.fingerprint import describe_code
+from launcher.snapshots.git_history import with_history
+from launcher.snapshots.selection import Tree, survey_tree
 from launcher.transport import calls
 
 
@@ -94,7 +94,7 @@ def _ask_far_side(questions: Questions, tree: Optional[Tree]) -> Findings:
     first = questions.runs[0]
     if tree is None:
         return Findings([])  # the snapshot was refused, and without it every path would seem to be missing
-    needs, problems = shipped.settle(questions.needs, first.project, tree)
+    needs, problems = remote_needs.settle(questions.needs, first.project, tree)
     for given in {id(spec.environment): spec.environment for spec in questions.runs}.values():
         calls.forward(first.tunnel, [*given.forwarded.values(), *given.required])
     try:
@@ -121,8 +121,11 @@ def _code(specs: list[RunSpec], results_dirs: list[str], problems: list[Problem]
     if first.snapshot is None:
         return code, None
     named = sorted(scripts.union(*{spec.program.config_files for spec in specs}))
+    before = [place.results_dir for place in places.known() if not place.tunnel]
     try:
-        tree = survey_tree(first.project, first.snapshot, results_dirs, always=named, links=not first.tunnel)
+        tree = survey_tree(
+            first.project, first.snapshot, results_dirs, always=named, links=not first.tunnel, used_before=before
+        )
     except Refused as refusal:
         problems += refusal.problems
         return code, None

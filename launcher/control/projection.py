@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from launcher.control.decision import LAUNCHING, RERUN, Decision
+from launcher.base.problems import Problem
+from launcher.host.decision import LAUNCHING, RERUN, Decision
 from launcher.runs import cost, tuned
 from launcher.runs.cost import money
-from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
 
 

@@ -3,15 +3,15 @@
 import os
 from collections import defaultdict
 
-from launcher.control import stored
+from launcher.base.problems import Problem, Refused
+from launcher.control import query
 from launcher.runs.needs import Need
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.status import RunStatus
 
 
 def retry_plan(runs: list[RunStatus]) -> Plan:
-    specs = stored.specs(runs)
+    specs = query.specs(runs)
     damaged = [run.id for run, spec in zip(runs, specs) if spec is None]
     if damaged:
         raise Refused(*(Problem(run_id, "its record is damaged. Repeat the launch command.") for run_id in damaged))
@@ -22,6 +22,6 @@ def retry_plan(runs: list[RunStatus]) -> Plan:
             needs[Need("file", "job.script", spec.program.target[0])].append(index)
     budgeted = {(spec.results_dir, spec.name) for spec in specs if spec and spec.budget}
     retried = {run.dir for run in runs}
-    others = [run for run in stored.select([]) if run.dir not in retried] if budgeted else []
+    others = [run for run in query.select([]) if run.dir not in retried] if budgeted else []
     spent = sum(run.cost or 0.0 for run in others if (run.results_dir, run.name) in budgeted)
     return Plan(list(filter(None, specs)), needs, total=len(runs), spent=spent)

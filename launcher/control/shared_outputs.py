@@ -7,7 +7,7 @@ from typing import Optional
 
 from launcher.runs.outputs import named_outputs
 from launcher.runs.spec import RunSpec
-from launcher.storage.snapshots import Manifest
+from launcher.snapshots.copies import Manifest
 
 _COMPARED = 200  # runs; a path that a sweep shares shows among its first
 

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Optional
 
+from launcher.base import process, records
 from launcher.executors.interface import Advance, Allocation
-from launcher.runs import process, records, states
+from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import Limits, RunSpec
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.attempt import run_attempt, settle_lost
-from launcher.worker.watchdog import watched
+from launcher.worker.processes.watchdog import watched
 
 _SPARE_S = 5  # to record the ending and requeue before the scheduler's own limit
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Callable, Optional, Protocol
 
+from launcher.base.problems import Problem
 from launcher.runs.folder import Attempt, Launch, Owner
-from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
 from launcher.runs.sweep import SweepFolder
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
-    from launcher.worker.job import Placement
+    from launcher.worker.command.prepare import Placement
 
 # Takes a task's index and who will run it. False if another command was first.
 Claim = Callable[[int, Owner], bool]

@@ -4,9 +4,9 @@ import functools
 import importlib
 from typing import Any
 
+from launcher.base.problems import Problem, Refused
 from launcher.executors.interface import Executor
 from launcher.runs.folder import Launch
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.status import Presence
 
 # The package has a module for each face, `executor` and `planning`, with a function `make(name)`.

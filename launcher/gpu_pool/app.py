@@ -12,8 +12,8 @@ from hydra.core.singleton import Singleton
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from launcher.base.problems import Problem, Refused
 from launcher.gpu_pool.messages import App, dumps, name_of
-from launcher.runs.problems import Problem, Refused
 
 _OF_THE_SWEEP = re.compile(r"[+~]*hydra\.(mode|sweeper)[.=]")
 

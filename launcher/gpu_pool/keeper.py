@@ -9,9 +9,9 @@ import subprocess
 import sys
 import time
 
+from launcher.base.process import identify
 from launcher.executors.pool.leases import Lease
-from launcher.runs.process import identify
-from launcher.worker import tree
+from launcher.worker.processes import tree
 
 _GRACE_S = 5.0
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.hardware.gpus import find_gpus, match_device, visible_devices
-from launcher.runs.problems import Problem, Refused, did_you_mean
 from launcher.runs.spec import Cluster, Resources
 
 _LEAST = {"gpus_per_job": 0, "jobs_per_gpu": 1, "slots": 1}

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Optional
 
+from launcher.base.process import all_pids, read_proc
 from launcher.hardware.gpus import answer, nvml_session
-from launcher.runs.process import all_pids, read_proc
 
 _EVERY_S = 0.1
 

@@ -6,8 +6,9 @@ A worker does this when its run has ended. So do `wait` and a repeated command, 
 import contextlib
 from typing import Optional
 
+from launcher.base import records
 from launcher.executors import registry
-from launcher.runs import records, states
+from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.status import read_run
 from launcher.runs.sweep import Ending, Sweep, SweepFolder, ended_alike

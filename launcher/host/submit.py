@@ -6,21 +6,22 @@ import time
 from dataclasses import dataclass, replace
 from typing import Callable, Optional
 
-from launcher.control.decide import decide
-from launcher.control.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, Decision
-from launcher.control.folders import kill_lost
+from launcher.base import records
+from launcher.base.locks import folder_lock
 from launcher.executors import registry
 from launcher.executors.interface import Submission, Task
 from launcher.host.advance import advance
-from launcher.runs import records, states
+from launcher.host.decide import decide
+from launcher.host.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, Decision
+from launcher.host.query import kill_lost
+from launcher.runs import states
 from launcher.runs.folder import RECORDS, SET_ASIDE, Budget, Code, Launch, Owner, RunFolder
-from launcher.runs.locks import folder_lock
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import read_status
 from launcher.runs.sweep import Member, Sweep, SweepFolder
 from launcher.transport.calls import call
-from launcher.worker.job import as_launched
-from launcher.worker.metrics import result_metrics
+from launcher.worker.command.prepare import as_launched
+from launcher.worker.metrics.collect import result_metrics
 
 
 @dataclass(frozen=True)

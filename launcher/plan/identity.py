@@ -12,21 +12,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.base.problems import Refused, did_you_mean
+from launcher.base.secrets import is_secret_value
 from launcher.config import edit, schema
 from launcher.config.assemble import locate
 from launcher.config.check import check
 from launcher.config.files import decode
-from launcher.config.interpolate import NOW, Resolver
-from launcher.config.overrides import Setting, split_key
-from launcher.config.resolvers import Unresolved
+from launcher.config.hydra.overrides import Setting, split_key
+from launcher.config.resolve.interpolate import NOW, Resolver
+from launcher.config.resolve.resolvers import Unresolved
 from launcher.config.values import Spelled, Tree, dotted, leaves, plain
 from launcher.plan.paths import CONFIG_SUFFIXES, is_below
-from launcher.plan.program import KINDS, words
 from launcher.plan.report import Report
-from launcher.runs.problems import Refused, did_you_mean
-from launcher.runs.secrets import is_secret_value
+from launcher.plan.sections.program import KINDS, words
 from launcher.runs.spec import Program
-from launcher.worker.notation import yaml_value
+from launcher.worker.command.notation import yaml_value
 
 SMALL_BYTES = 1_000_000
 COMMAND_KEYS = (*KINDS, "args", "env", "inputs", "init_from", "source")

@@ -7,19 +7,19 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from launcher.config import hydra_app
 from launcher.config.assemble import ScriptConfig
 from launcher.config.files import decode
-from launcher.config.hydra_app import App, Composed
+from launcher.config.hydra import app as hydra_app
+from launcher.config.hydra.app import App, Composed
 from launcher.config.values import Tree, flattened, plain
-from launcher.plan.frames import Frame
 from launcher.plan.identity import SMALL_BYTES, is_excluded, read_digest
 from launcher.plan.paths import ALL_CONFIG_SUFFIXES, CONFIG_SUFFIXES
 from launcher.plan.report import Report
+from launcher.plan.templates import Frame
 from launcher.runs.spec import Program
-from launcher.storage.snapshots import digest_of
-from launcher.worker.command import leaves
-from launcher.worker.notation import override_value
+from launcher.snapshots.copies import digest_of
+from launcher.worker.command.arguments import leaves
+from launcher.worker.command.notation import override_value
 
 INCLUDE_WORDS = r"(?<![a-z])(?:bases?|extends?|includes?|inherits?|imports?|parents?|defaults|deepspeed)(?![a-z])"
 # Such a key, and its value: a list in brackets, or else the rest of the line and the items below it.

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.config.values import Spelled, Tree, Verbatim
-from launcher.plan.formats import check_bound
+from launcher.plan.checks.formats import check_bound
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
 from launcher.runs.outputs import OUTPUT_NAME
-from launcher.runs.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.runs.spec import Mount
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")

@@ -6,34 +6,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.codec import altered
+from launcher.base.secrets import secret_values
 from launcher.config.assemble import PARAMS, Assembled, Assembler, locate
-from launcher.config.compose import Composition
-from launcher.config.interpolate import Resolver
-from launcher.config.overrides import Setting
-from launcher.config.resolvers import Unresolved
-from launcher.config.tuned import device_of
+from launcher.config.hydra.compose import Composition
+from launcher.config.hydra.overrides import Setting
+from launcher.config.resolve.interpolate import Resolver
+from launcher.config.resolve.resolvers import Unresolved
+from launcher.config.resolve.tuned import device_of
 from launcher.config.values import BROKEN, Tree, as_text, dotted, plain, section
-from launcher.plan import formats, identity, lengths, visibility
-from launcher.plan.app_keys import check_keys
-from launcher.plan.config_file import ConfigFiles
-from launcher.plan.frames import Frame, Frames
+from launcher.plan import identity
+from launcher.plan.checks import formats, lengths, visibility
+from launcher.plan.checks.app_keys import check_keys
+from launcher.plan.checks.secrets import LITERAL_TOKEN, refuse_secrets
 from launcher.plan.included import Includes
-from launcher.plan.mixture import derived_keys
 from launcher.plan.paths import Scan, is_below
 from launcher.plan.points import safe
-from launcher.plan.program import changes
 from launcher.plan.report import Report, Shared
-from launcher.plan.requirements import may_be_installed
 from launcher.plan.resolution import Located, Resolution, Resolved, chosen
-from launcher.plan.secrets import LITERAL_TOKEN, refuse_secrets
+from launcher.plan.sections.config_file import ConfigFiles
+from launcher.plan.sections.mixture import derived_keys
+from launcher.plan.sections.program import changes
+from launcher.plan.sections.requirements import may_be_installed
+from launcher.plan.sections.storage import check_input_names
+from launcher.plan.sections.tuning import build_tune, tuned_params
 from launcher.plan.sites import Look, Sites
-from launcher.plan.storage import check_input_names
-from launcher.plan.tuning import build_tune, tuned_params
-from launcher.runs.codec import altered
+from launcher.plan.templates import Frame, Frames
 from launcher.runs.needs import Need
-from launcher.runs.secrets import secret_values
 from launcher.runs.spec import Program, RunSpec, Tune
-from launcher.worker.command import CONFIG
+from launcher.worker.command.arguments import CONFIG
 
 _NONE: Tree = {}
 _CODE_KEYS = ("job.script", "job.module", "job.command", "job.workdir")

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.config.compose import Composition
-from launcher.config.overrides import MAX_POINTS, Axis, Setting, too_many
+from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.config.hydra.compose import Composition
+from launcher.config.hydra.overrides import MAX_POINTS, Axis, Setting, too_many
 from launcher.config.values import as_text, plain
-from launcher.runs.problems import Problem, Refused, did_you_mean
 
 LABEL_LENGTH = 60
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.config.compose import Composition
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.files import parse_json, parse_yaml, read_text, scalar
-from launcher.config.loader import Loader
-from launcher.config.overrides import MAX_POINTS, Setting, split_key, too_many
-from launcher.config.resolvers import Unresolved, check_run_values
+from launcher.config.hydra.compose import Composition
+from launcher.config.hydra.loader import Loader
+from launcher.config.hydra.overrides import MAX_POINTS, Setting, split_key, too_many
+from launcher.config.resolve.resolvers import Unresolved, check_run_values
 from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, mask, plain, shown
 from launcher.plan.planner import Planner
 from launcher.plan.points import listed
 from launcher.plan.sites import Look
 from launcher.plan.sweep import plan_points
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Problem, Refused, did_you_mean
 
 FIELDS = ("name", "configs", "sets")
 

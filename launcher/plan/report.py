@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from launcher.base.problems import Problem
 from launcher.runs.needs import Need
-from launcher.runs.problems import Problem
 
 T = TypeVar("T")
 _CACHED = 4096

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.config.assemble import Assembled
-from launcher.config.interpolate import Resolver
+from launcher.config.resolve.interpolate import Resolver
 from launcher.config.values import Tree, Verbatim, section
-from launcher.plan import cloud
-from launcher.plan.frames import Frames
-from launcher.plan.mixture import Mixtures, Place
 from launcher.plan.paths import Paths, Scan
 from launcher.plan.report import Report, Shared
+from launcher.plan.sections import cloud
+from launcher.plan.sections.mixture import Mixtures, Place
 from launcher.plan.sites import Sites
+from launcher.plan.templates import Frames
 
 _DECIDE_GPUS = ("gpus", "nodes", "gpu_type")
 

@@ -5,19 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.problems import Problem, Refused
 from launcher.config import schema
 from launcher.config.check import check
-from launcher.config.compose import Composition
-from launcher.config.interpolate import Resolver
+from launcher.config.hydra.compose import Composition
+from launcher.config.resolve.interpolate import Resolver
 from launcher.config.values import Tree, mask
 from launcher.executors.requests import Target, requests
 from launcher.hardware.facts import Machine
-from launcher.plan import formats, tunnel
-from launcher.plan.presets import with_preset
+from launcher.plan.checks import formats
+from launcher.plan.checks.secrets import refuse_secrets
 from launcher.plan.report import Report
-from launcher.plan.resources import least_gpu
-from launcher.plan.secrets import refuse_secrets
-from launcher.runs.problems import Problem, Refused
+from launcher.plan.sections import tunnel
+from launcher.plan.sections.presets import with_preset
+from launcher.plan.sections.resources import least_gpu
 from launcher.runs.spec import Tunnel
 
 Look = Callable[[dict[str, Any]], Machine]

@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from launcher.base.problems import Problem
 from launcher.config import schema
 from launcher.config.check import check
-from launcher.config.compose import Composition
-from launcher.config.interpolate import Resolver
+from launcher.config.hydra.compose import Composition
+from launcher.config.resolve.interpolate import Resolver
 from launcher.config.values import mask
 from launcher.plan.planner import Planner
 from launcher.plan.points import Describer, Points, expand, read_points
 from launcher.plan.report import Report
+from launcher.plan.sections.storage import commit_limit_note
 from launcher.plan.sites import Look
-from launcher.plan.storage import commit_limit_note
 from launcher.runs.needs import Need
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
 
 

@@ -7,17 +7,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from launcher.control import places, rehearsed, stored
-from launcher.control.folders import Ref
+from launcher.control import places, query
 from launcher.control.launch import Request, launch
-from launcher.control.rehearsed import Sight
 from launcher.executors.requests import requests
+from launcher.host import rehearsal
+from launcher.host.query import Ref
+from launcher.host.rehearsal import Sight
 from launcher.runs import states
 from launcher.runs.folder import RECORDS
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call
-from launcher.worker.metrics import step_of
+from launcher.worker.metrics.collect import step_of
 
 _LOOK_S, _FAR_LOOK_S = 0.2, 1.0
 _CLEAR_UP_S = 10.0
@@ -96,26 +97,26 @@ class _Director:
         started = self._await("the job to start", lambda act: act.sight.attempt is not None, self._end)
         # Some jobs save only when they are told to stop, so the wait for a checkpoint gets half of what is left.
         before = self._await("a checkpoint", _has_saved, (time.monotonic() + self._end) / 2)
-        stored.cancel([before.run])
+        query.cancel([before.run])
         stopped = self._await("the job to save and exit", lambda act: False, self._end)
         attempt = started.sight.attempt
         since = attempt.started if attempt else math.inf
         elsewhere = (
-            call(self._spec.tunnel, rehearsed.written_elsewhere, self._ref(), self._spec, since) if attempt else []
+            call(self._spec.tunnel, rehearsal.written_elsewhere, self._ref(), self._spec, since) if attempt else []
         )
         if stopped.ran_out or not stopped.sight.save or stopped.run.state == states.COMPLETED:
             return Rehearsal(self._spec, before, stopped, None, elsewhere)
         if self._spec.storage.uri:
-            call(self._spec.tunnel, rehearsed.remove_run, self._ref())
+            call(self._spec.tunnel, rehearsal.remove_run, self._ref())
         self._launch()
         resumed = self._await("the resumed job to go on", lambda act: self._has_shown(act, stopped), self._end)
         return Rehearsal(self._spec, before, stopped, resumed, elsewhere)
 
     def clear_up(self) -> None:
         if self._run:
-            stored.cancel([self._run], at_once=True)
+            query.cancel([self._run], at_once=True)
             self._await("the job to end", lambda act: False, time.monotonic() + _CLEAR_UP_S)
-            call(self._spec.tunnel, rehearsed.clear, self._spec)
+            call(self._spec.tunnel, rehearsal.clear, self._spec)
             with contextlib.suppress(OSError):
                 places.forget(places.Place(self._spec.results_dir, self._spec.tunnel))
 
@@ -133,8 +134,8 @@ class _Director:
         """Until the condition holds, the run has ended, or the time is up."""
         while True:
             assert self._run
-            (self._run,) = stored.refresh([self._run])
-            act = Act(self._run, call(self._spec.tunnel, rehearsed.look, self._ref(), self._spec))
+            (self._run,) = query.refresh([self._run])
+            act = Act(self._run, call(self._spec.tunnel, rehearsal.look, self._ref(), self._spec))
             if act.run.state not in (*states.LIVE, states.UNKNOWN) or condition(act):
                 return act
             if time.monotonic() > until:

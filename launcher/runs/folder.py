@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-from launcher.runs import codec, records
-from launcher.runs.process import Process
+from launcher.base import codec, records
+from launcher.base.process import Process
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import RUNNING
 

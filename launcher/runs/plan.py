@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Optional
 
+from launcher.base.problems import Problem
 from launcher.runs.needs import Need
-from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
 
 

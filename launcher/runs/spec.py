@@ -222,7 +222,7 @@ class RunSpec:
     name: str  # the experiment
     results_dir: str  # absolute
     label: str  # only letters, digits, dot, underscore and hyphen
-    hash: str  # SHA-256, in hex, of the identity with its numbers as the job gets them; see also control/hashes.py
+    hash: str  # SHA-256, in hex, of the identity with its numbers as the job gets them; see also host/earlier_hashes.py
     identity: dict[str, Any]
     program: Program
     run_name: Optional[str] = None

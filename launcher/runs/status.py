@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable, Optional
 
-from launcher.runs import cost, process
-from launcher.runs.codec import altered
+from launcher.base import process
+from launcher.base.codec import altered
+from launcher.runs import cost
 from launcher.runs.folder import Attempt, Launch, Listing, RunFolder
 from launcher.runs.spec import Tunnel
 from launcher.runs.states import CANCELLED, COMPLETED, FAILED, PENDING, RUNNING, UNKNOWN, when_gone

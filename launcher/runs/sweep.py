@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import RECORDS
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Optional
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import RECORDS
 
 

@@ -13,9 +13,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-from launcher.runs import process, records, states
+from launcher.base import process, records
+from launcher.base.process import Process
+from launcher.runs import states
 from launcher.runs.folder import HASH_DIGITS
-from launcher.runs.process import Process
 from launcher.runs.spec import Objective, Program, Reporting, RunSpec
 from launcher.storage.stores.common import each, join
 from launcher.storage.stores.protocol import Store

@@ -13,8 +13,8 @@ import traceback
 import typing
 from typing import Any
 
-from launcher.runs import codec
-from launcher.runs.problems import Refused
+from launcher.base import codec
+from launcher.base.problems import Refused
 
 # Starts each answer, to tell it from whatever a shell profile prints.
 MARK = b"\x1elauncher\x1e"

@@ -9,22 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Optional
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import RECORDS
 
 _PACKAGES = (
-    "runs",
-    "worker",
-    "executors",
-    "control",
-    "host",
-    "storage",
-    "hardware",
-    "transport",
-    "tune",
-    "pages",
-    "jobs",
-)
+    "host", "executors", "worker", "snapshots", "storage", "hardware", "transport", "runs", "base", "tune", "jobs",
+)  # fmt: skip
 # The executors' faces at planning stay on the user's machine.
 _LEFT_OUT = ("executors/requests.py", "executors/*/planning.py", "executors/*/planning/*.py")
 # Pure Python. They lie apart, in lib/, because built-in jobs import from the zip and must keep their own versions.

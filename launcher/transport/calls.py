@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Callable, Optional, TypeVar
 
-from launcher.runs import codec
-from launcher.runs.problems import Problem, Refused
+from launcher.base import codec
+from launcher.base.problems import Problem, Refused
 from launcher.runs.spec import Tunnel
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import os
 import re
 from typing import Optional
 
-from launcher.runs.built import build_once, cached_path, run_tool
-from launcher.runs.problems import did_you_mean
+from launcher.base.problems import did_you_mean
+from launcher.base.tool_cache import build_once, cached_path, run_tool
 
 _ANSWER_S = 60
 _OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")

@@ -6,18 +6,18 @@ import signal
 from functools import partial
 from typing import Optional
 
+from launcher.base import records
 from launcher.executors import registry
 from launcher.hardware.gpus import find_gpus
 from launcher.hardware.limits import usable_cpus
-from launcher.runs import records
 from launcher.runs.folder import RunFolder
 from launcher.tune.progress import Progress
-from launcher.tune.running import Bench, Stopped, earlier_trial, run_trial
+from launcher.tune.run_trial import Bench, Stopped, earlier_trial, run_trial
 from launcher.tune.search import Result, search
 from launcher.tune.specs import EARLIER, TIME_LIMIT, count_at, job_in, ranks_per_node
 from launcher.tune.trial import Setting, Trial
-from launcher.worker.environment import THREAD_COUNTS
-from launcher.worker.job import Placement
+from launcher.worker.command.environment import THREAD_COUNTS
+from launcher.worker.command.prepare import Placement
 from launcher.worker.outcome import YIELD_EXIT
 
 _RESULT = "result.json"

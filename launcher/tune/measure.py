@@ -9,8 +9,8 @@ from typing import Any, Optional
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting, Tune
-from launcher.worker.metrics import HISTORIES, result_files
-from launcher.worker.rows import Row, file_rows, json_rows
+from launcher.worker.metrics.collect import HISTORIES, result_files
+from launcher.worker.metrics.rows import Row, file_rows, json_rows
 
 _FILES_EVERY_S = 0.1
 _SHORTEST_TIMING_S = 1.0  # rows are timed as we see them, which blurs anything shorter

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Optional
 
-from launcher.pages import document
-from launcher.pages.plots import Dot, Line, Rule, chart
-from launcher.pages.scales import Axis
+from launcher.analysis.html import document
+from launcher.analysis.html.plots import Dot, Line, Rule, chart
+from launcher.analysis.html.scales import Axis
 from launcher.tune import report as words
 from launcher.tune.report import Report
 from launcher.tune.trial import OK, Setting, Trial

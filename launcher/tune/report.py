@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Optional
 
-from launcher.pages import markdown
+from launcher.analysis.html import markdown
 from launcher.tune.bottleneck import Bottleneck, diagnose
 from launcher.tune.progress import clock
 from launcher.tune.search import Result

@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 from typing import Any, Optional
 
+from launcher.base import codec
 from launcher.executors import registry
-from launcher.runs import codec
 from launcher.runs.spec import TUNER, Environment, Files, Limits, Program, Reporting, RunSpec, Storage
 from launcher.runs.status import RunStatus
 from launcher.tune.trial import Setting

@@ -9,17 +9,18 @@ import traceback
 from dataclasses import replace
 from typing import Optional
 
-from launcher.runs import cost, process, records, states
+from launcher.base import process, records
+from launcher.base.locks import folder_lock
+from launcher.runs import cost, states
 from launcher.runs.folder import Attempt, Launch, RunFolder
-from launcher.runs.locks import folder_lock
 from launcher.runs.spec import RunSpec
-from launcher.worker import tree
-from launcher.worker.batch_size import halvings_after
+from launcher.worker.command.batch_size import halvings_after
+from launcher.worker.command.prepare import Placement
 from launcher.worker.hold import Gone, Hold
-from launcher.worker.job import Placement
 from launcher.worker.log import Log
-from launcher.worker.running import Running
-from launcher.worker.signals import Signals
+from launcher.worker.processes import tree
+from launcher.worker.processes.signals import Signals
+from launcher.worker.running_attempt import Running
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGURG)
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE)

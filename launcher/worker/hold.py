@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import replace
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import Attempt, Launch, RunFolder
 
 _CLOCK_JUMP_S = 2.0

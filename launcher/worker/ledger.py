@@ -4,7 +4,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import Attempt, Budget
 
 _EVERY_S = 2.0

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from launcher.runs.secrets import masked
+from launcher.base.secrets import masked
 
 MASK = b"***"
 _MOST_HELD = 1 << 16  # a secret such as "xxxxxx" overlaps itself for as long as the job repeats the letter

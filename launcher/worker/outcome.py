@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 from launcher.runs.spec import CompleteWhen
 from launcher.runs.states import CANCELLED, COMPLETED, FAILED, INTERRUPTED, MORE_MEMORY
-from launcher.worker.values import fill_text
+from launcher.worker.command.values import fill_text
 
 YIELD_EXIT = 75
 

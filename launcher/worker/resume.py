@@ -5,10 +5,10 @@ from typing import Optional, Protocol
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
-from launcher.storage.layouts import Checkpoint, find_checkpoints, resume_order
-from launcher.storage.naming import counts_epochs, is_result
-from launcher.worker.other_files import other_files, some
-from launcher.worker.values import checkpoint_dir
+from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints, resume_order
+from launcher.storage.checkpoints.naming import counts_epochs, is_result
+from launcher.worker.command.values import checkpoint_dir
+from launcher.worker.sync.other_files import other_files, some
 
 _SMALL_FALL = 5
 

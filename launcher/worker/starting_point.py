@@ -8,10 +8,10 @@ from typing import Callable, Optional
 
 from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
-from launcher.storage.layouts import Checkpoint, find_checkpoints
+from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints
 from launcher.storage.stores.protocol import Damaged
+from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.resume import newest_checkpoint, why_not_resumed
-from launcher.worker.values import checkpoint_dir
 
 NOTHING_TO_RESUME = "is required, but the run has no checkpoint. Check storage.uri, or use storage.resume=auto"
 
@@ -35,7 +35,7 @@ def starting_point(spec: RunSpec, folder: RunFolder, say: Callable[[str], None])
         say(f"passing over {checkpoint.name}: {checkpoint.why}")
     resume_from, files, inputs = own.path if own else None, spec.files, {}
     if files.inputs or (files.init_from and not own):
-        from launcher.storage.inputs import fetch_init, fetch_input
+        from launcher.storage.inputs.fetching import fetch_init, fetch_input
 
         cache = f"{spec.results_dir}/{RECORDS}/inputs"  # on the disk that all nodes share
         inputs = {name: fetch_input(uri, cache, endpoint_for(spec, uri)) for name, uri in files.inputs.items()}
@@ -60,7 +60,7 @@ def _resumes_in_place(spec: RunSpec) -> bool:
 
 def _seed(source: str, directory: str, how: Checkpoints) -> str:
     """Copy a checkpoint, with the other files of its step and its trackers, into the job's own folder."""
-    from launcher.storage.pointers import pointers_to, restore_pointers
+    from launcher.storage.checkpoints.pointers import pointers_to, restore_pointers
 
     parent, name = os.path.split(source)
     found = next((one for one in find_checkpoints(parent, how.pattern, how.layout) if one.name == name), None)

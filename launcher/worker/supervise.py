@@ -12,16 +12,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Callable, Optional
 
-from launcher.runs import records
-from launcher.runs.process import HAS_PROC
+from launcher.base import records
+from launcher.base.process import HAS_PROC
 from launcher.runs.spec import Limits
-from launcher.worker import tree
-from launcher.worker.backlog import Backlog
 from launcher.worker.log import Log
-from launcher.worker.signals import Signals
+from launcher.worker.output_buffer import Backlog
+from launcher.worker.processes import tree
+from launcher.worker.processes.signals import Signals
 
 if TYPE_CHECKING:
-    from launcher.worker.stopping import StopSignal
+    from launcher.worker.processes.stopping import StopSignal
 
 _POLL_S, _SLOWEST_POLL_S = 0.25, 1.0
 _PIPE_BYTES, _SMALLEST_PIPE_BYTES = 1 << 18, 1 << 13
@@ -250,7 +250,7 @@ class Supervisor:
             with contextlib.suppress(OSError, ValueError):
                 self._job.stdin.write(f"{stop.reason}\n".encode())
         elif name:
-            from launcher.worker.stopping import StopSignal
+            from launcher.worker.processes.stopping import StopSignal
 
             self._stop_signal = StopSignal(self._job.pid, signal.Signals[f"SIG{name}"], self._box, grace_s)
 

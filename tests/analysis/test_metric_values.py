@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from launcher.control import reread
+from launcher.host import reread
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting
-from launcher.worker import curves
-from launcher.worker.matching import Matcher
-from launcher.worker.metrics import Metrics, result_flaws, result_metrics
-from launcher.worker.numerals import number_or_text
-from launcher.worker.scores import Scores
+from launcher.worker.metrics import curves
+from launcher.worker.metrics.collect import Metrics, result_flaws, result_metrics
+from launcher.worker.metrics.matching import Matcher
+from launcher.worker.metrics.numerals import number_or_text
+from launcher.worker.metrics.scores import Scores
 
 NANOGPT = {"step": r"iter (\d+):", "loss": r"iter \d+: loss (\S+)", "val_loss": r"val loss (\S+)"}
 LOSS = {"loss": r"loss'?:? (\S+)"}

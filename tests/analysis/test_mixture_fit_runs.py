@@ -8,7 +8,7 @@ import yaml
 
 from launcher.analysis.mixture.relaunch import sweep_command
 from launcher.cli.main import main
-from launcher.config.overrides import parse
+from launcher.config.hydra.overrides import parse
 from launcher.config.values import plain
 
 TRAIN = """

@@ -11,8 +11,8 @@ import yaml
 from omegaconf import OmegaConf
 
 from launcher.analysis.mixture import tables
+from launcher.base.problems import Refused
 from launcher.cli.main import main
-from launcher.runs.problems import Refused
 
 MIXTURES = "index,web,café\n1,0.25,0.75\n2,0.5,0.5\n3,1,0\n"
 LOSSES = "index,val/web_loss,val/code_loss\n1,3.125,1\n2,2.5,2\n3,2,3\n"

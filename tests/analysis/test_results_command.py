@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from launcher.analysis import export
-from launcher.pages import markdown
+from launcher.analysis.html import markdown
+from launcher.analysis.results import export
 
 TRAIN = """
     import argparse, json, os, sys

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from launcher.pages.plots import Bar, Dot, Line, bars, chart
-from launcher.pages.scales import Axis
-from launcher.worker import curves, rows
+from launcher.analysis.html.plots import Bar, Dot, Line, bars, chart
+from launcher.analysis.html.scales import Axis
+from launcher.worker.metrics import curves, rows
 
 RARE = "val/é.loss"
 # A second attempt goes back to step 4,000 and is killed before it has caught up. Only its values are negative.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.analysis import sources
+from launcher.analysis.results import sources
+from launcher.base.problems import Refused
 from launcher.cli.main import main
-from launcher.runs.problems import Refused
 from launcher.storage import stored_runs
 
 HOSTILE = '</title></svg><img src=x onerror="alert(1)">{0}'

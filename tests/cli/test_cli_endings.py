@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.parametrize("module", ["launcher.cli.text", "hydra.core.plugins", "launcher.plan.planner"])
+@pytest.mark.parametrize("module", ["launcher.cli.display.text", "hydra.core.plugins", "launcher.plan.planner"])
 @pytest.mark.parametrize("where", ["signal.raise_signal(2)", "Dies()", "wrapped()"])
 def test_ctrl_c_at_start_up_gives_no_traceback(project, module, where):
     hook = f"""

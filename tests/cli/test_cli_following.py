@@ -10,7 +10,7 @@ import signal
 
 from harness import until
 
-from launcher.cli import text
+from launcher.cli.display import text
 
 JSON_KEYS = {"id", "dir", "state", "cause", "exit_code", "attempt_count", "params", "metrics", "command", "devices",
              "slurm_job_id"}  # fmt: skip

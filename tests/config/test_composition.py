@@ -7,9 +7,9 @@ import pytest
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from launcher.config import hydra_flags
-from launcher.config.compose import compose
-from launcher.runs.problems import Refused
+from launcher.base.problems import Refused
+from launcher.config.hydra import flags
+from launcher.config.hydra.compose import compose
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def write(path, text):
 
 
 def shown(*overrides, config_dirs=(), **options):
-    return yaml.safe_load(hydra_flags.show_cfg(compose(overrides, multirun=False, config_dirs=config_dirs), **options))
+    return yaml.safe_load(flags.show_cfg(compose(overrides, multirun=False, config_dirs=config_dirs), **options))
 
 
 @pytest.mark.parametrize(
@@ -119,13 +119,13 @@ def test_cfg_and_info_never_show_a_secret(monkeypatch, resolve):
     monkeypatch.setenv("HF_TOKEN", "hf_exported")
     overrides = ["job.env.A=${oc.env:HF_TOKEN}", "job.env.MY_KEY=hf_typed1", "cluster.env_vars=[B_TOKEN=hf_typed2]"]
     composition = compose([*overrides, "job.params.p=hf_exported"], multirun=False)
-    assert "hf_" not in hydra_flags.show_cfg(composition, "all", None, resolve) + hydra_flags.show_info(composition)
-    assert "hf_" not in hydra_flags.show_cfg(composition, "job", "job.env.MY_KEY", resolve)
+    assert "hf_" not in flags.show_cfg(composition, "all", None, resolve) + flags.show_info(composition)
+    assert "hf_" not in flags.show_cfg(composition, "job", "job.env.MY_KEY", resolve)
 
 
 def test_info_and_help():
-    assert "job/pretrain" in hydra_flags.show_info(compose(["job=pretrain"], multirun=False), "defaults")
-    assert {"local", "pool"} <= set(hydra_flags.group_options()["cluster"])
+    assert "job/pretrain" in flags.show_info(compose(["job=pretrain"], multirun=False), "defaults")
+    assert {"local", "pool"} <= set(flags.group_options()["cluster"])
 
 
 def test_other_hydra_programs_load_none_of_our_configuration():

@@ -5,12 +5,12 @@ import time
 import pytest
 from omegaconf import OmegaConf
 
+from launcher.base.problems import Refused
 from launcher.config.files import read_map
-from launcher.config.loader import Loader
-from launcher.config.overrides import Setting, parse
+from launcher.config.hydra.loader import Loader
+from launcher.config.hydra.overrides import Setting, parse
 from launcher.config.units import seconds, size_bytes
 from launcher.config.values import plain
-from launcher.runs.problems import Refused
 
 CLEAN = "name: données\nlr: 1e-4\nlayers: [1, 2]\nmodel:\n  note: |\n    two\n    lines\n"
 

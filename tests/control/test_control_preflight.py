@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.control import checks
+from launcher.host import needs
 from launcher.runs.needs import Need
 
 
@@ -47,7 +47,7 @@ def test_a_module_is_looked_for_on_each_runs_own_path(project):
 )
 def test_globs_and_prefixes(tmp_path, name, found):
     (tmp_path / "corpus.bin").touch()
-    [message] = checks.check_needs([Need("path", "key", f"{tmp_path}/{name}")], {})
+    [message] = needs.check_needs([Need("path", "key", f"{tmp_path}/{name}")], {})
     assert (message is None) == found
 
 
@@ -58,4 +58,4 @@ def test_globs_and_prefixes(tmp_path, name, found):
 def test_a_nearly_full_results_folder(tmp_path, monkeypatch, blocks, free, files, full):
     disk = SimpleNamespace(f_frsize=4096, f_blocks=blocks, f_bavail=free, f_files=10**6, f_favail=files)
     monkeypatch.setattr(os, "statvfs", lambda path: disk)
-    assert ("nearly full" in (checks.check_results_dir(f"{tmp_path}/runs", 1) or "")) == full
+    assert ("nearly full" in (needs.check_results_dir(f"{tmp_path}/runs", 1) or "")) == full

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import Code
 
 COUNTS = """

@@ -12,7 +12,7 @@ from launcher.hardware.facts import Gpu
 from launcher.hardware.gpus import CUDA, HIP, ROCR, device_env, find_gpus
 from launcher.hardware.machine import this_machine
 from launcher.runs.spec import Cluster, Container, Program, Resources, RunSpec
-from launcher.worker.container import enclose
+from launcher.worker.containers.enclosure import enclose
 
 GIB = 2**30
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from launcher.config.compose import compose
+from launcher.base.problems import Refused
+from launcher.config.hydra.compose import compose
 from launcher.hardware.facts import Gpu, Machine
 from launcher.plan.sweep import plan_sweep
 from launcher.runs.plan import Plan
-from launcher.runs.problems import Refused
 from launcher.runs.spec import RunSpec
 
 LAPTOP = Machine("laptop", "/home/ada", cpus=4, memory_bytes=8 << 30)

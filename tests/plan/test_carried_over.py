@@ -12,12 +12,12 @@ from omegaconf import OmegaConf
 from planning import Project
 from submitit.core.utils import FailedJobError
 
-from launcher.config import submitit_keys
-from launcher.config.compose import compose
-from launcher.config.sbatch_flags import time_minutes
+from launcher.config.hydra import submitit_keys
+from launcher.config.hydra.compose import compose
+from launcher.config.hydra.sbatch_flags import time_minutes
 from launcher.executors.slurm.planning import sbatch
+from launcher.executors.slurm.site.facts import Partition, PerNode, Shape, SlurmFacts
 from launcher.hardware.facts import Machine
-from launcher.hardware.slurm import Partition, PerNode, Shape, SlurmFacts
 from launcher.plan.report import Report
 from launcher.runs.spec import Environment
 

@@ -11,8 +11,8 @@ import statistics
 import pytest
 from planning import Project
 
-from launcher.config import variates
-from launcher.config.sampling import Sampler, bounds, exactly_one
+from launcher.config.mixture import variates
+from launcher.config.mixture.sampling import Sampler, bounds, exactly_one
 
 WIDE = {"domains": {f"d{index}": {"tokens": (index + 1) ** 3} for index in range(17)}, "max_repeats": 15}
 THREE = {"a": {"tokens": 1}, "b": {"tokens": 4}, "c": {"tokens": 25}}

@@ -5,11 +5,11 @@ import contextlib
 import pytest
 from planning import BOX, Project
 
+from launcher.base.problems import Refused
 from launcher.config.check import _all_keys
-from launcher.config.compose import compose
+from launcher.config.hydra.compose import compose
 from launcher.config.schema import GROUPS, Config
 from launcher.plan.sweep import plan_sweep
-from launcher.runs.problems import Refused
 
 
 @pytest.fixture

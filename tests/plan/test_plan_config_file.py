@@ -6,10 +6,10 @@ import pytest
 import yaml
 from planning import Project
 
-from launcher.control.checks import check_needs
-from launcher.runs import codec
+from launcher.base import codec
+from launcher.host.needs import check_needs
 from launcher.runs.spec import RunSpec
-from launcher.worker.command import build_command
+from launcher.worker.command.arguments import build_command
 
 TOML = 'day = 2020-01-02\n"a b" = "é\\n"\n[[runs]]\nx = inf\n[opt]\nlr = 1.0\n[opt.empty]\n'
 YAML = "base: &b {0: a, '1': b, true: c, null: d, 0.5: e}\nmore: [{<<: *b, -3: f}]\nopt: {lr: 1.0}"

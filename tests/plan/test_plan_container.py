@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 from planning import LAPTOP, Project
 
-from launcher.hardware.slurm import Partition, SlurmFacts
+from launcher.executors.slurm.site.facts import Partition, SlurmFacts
 from launcher.host.inspect import inspect
 from launcher.runs.spec import Container
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from planning import Project
 
-from launcher.worker.command import build_command
+from launcher.worker.command.arguments import build_command
 
 FILES = {
     "train.py": """import hydra, json

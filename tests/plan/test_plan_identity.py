@@ -3,7 +3,7 @@
 import pytest
 from planning import Project
 
-from launcher.runs.secrets import masked
+from launcher.base.secrets import masked
 
 APP = "import hydra\n@hydra.main(version_base='1.3', config_path='cfg', config_name='main')\ndef main(c): ...\n"
 

@@ -6,9 +6,9 @@ import pytest
 from planning import Project
 
 from launcher.executors.slurm.reasons import in_words
+from launcher.executors.slurm.site.facts import Partition, PerNode, Shape, SlurmFacts, parse_nodes, parse_partitions
+from launcher.executors.slurm.site.limits import ASSOCIATION_FIELDS, QOS_FIELDS, Accounting, Cap, parse_rows
 from launcher.hardware.facts import Machine
-from launcher.hardware.slurm import Partition, PerNode, Shape, SlurmFacts, parse_nodes, parse_partitions
-from launcher.hardware.slurm_limits import ASSOCIATION_FIELDS, QOS_FIELDS, Accounting, Cap, parse_rows
 
 GPU = Partition("gpu", (Shape(4, 64, 512 << 30, {"a100": 8}),), max_time_s=86400, is_default=True)
 QOS = "normal||00:00:00|1-00:00:00|gres/gpu=8|||gres/gpu:a100=4|\npart||00:02:00|2-00:00:00||mem=64G|||\n"

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 from planning import Project
 
+from launcher.executors.slurm.site.facts import Partition, Shape, SlurmFacts
 from launcher.hardware.facts import Machine
-from launcher.hardware.slurm import Partition, Shape, SlurmFacts
 from launcher.runs.spec import Snapshot
 
 FACTS = SlurmFacts(

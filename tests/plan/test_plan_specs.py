@@ -7,7 +7,7 @@ import time
 import pytest
 from planning import BOX, LAPTOP, Project
 
-from launcher.config.compose import compose
+from launcher.config.hydra.compose import compose
 from launcher.plan import identity
 from launcher.plan.queue import plan_queue
 from launcher.plan.sweep import plan_sweep

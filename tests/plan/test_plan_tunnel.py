@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 from planning import BOX, Project
 
-from launcher.config.compose import compose
-from launcher.hardware.slurm import Partition, SlurmFacts
+from launcher.base.problems import Refused
+from launcher.config.hydra.compose import compose
+from launcher.executors.slurm.site.facts import Partition, SlurmFacts
+from launcher.plan.sections.tunnel import tunnel_of
 from launcher.plan.sweep import plan_sweep
-from launcher.plan.tunnel import tunnel_of
-from launcher.runs.problems import Refused
 from launcher.runs.spec import Snapshot, Tunnel
 
 SSH = "cluster.ssh_tunnel.host=box"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from launcher.control import history
-from launcher.control.snapshot import blob_batches, survey_tree
 from launcher.runs.spec import Snapshot
-from launcher.storage.snapshots import materialise, missing_blobs, store_blobs
+from launcher.snapshots import git_history
+from launcher.snapshots.copies import materialise, missing_blobs, store_blobs
+from launcher.snapshots.selection import blob_batches, survey_tree
 
 QUESTIONS = (
     "git rev-parse HEAD; git rev-parse --abbrev-ref HEAD; git describe --dirty; git describe --tags; "
@@ -33,7 +33,7 @@ def repository(project):
 
 
 def snapshot_of(folder, results):
-    tree = history.with_history(survey_tree(str(folder), Snapshot(()), [str(results)]))
+    tree = git_history.with_history(survey_tree(str(folder), Snapshot(()), [str(results)]))
     for batch in blob_batches(tree, missing_blobs(str(results), tree.manifest)):
         store_blobs(str(results), batch)
     return materialise(str(results), tree.manifest)
@@ -44,7 +44,7 @@ def snapshot_of(folder, results):
     "change", ["true", "echo new >>sub/c.py; git checkout -q --detach", "git mv sub/c.py sub/d.py"]
 )
 def test_git_answers_as_it_did_at_the_launch(repository, tmp_path, monkeypatch, below, change):
-    monkeypatch.setattr(history, "MOST_COMMITS", 3)
+    monkeypatch.setattr(git_history, "MOST_COMMITS", 3)
     sh(repository, change)
     questions = QUESTIONS + ("" if below or "mv" in change else "; git status --porcelain; git diff")
     expected, before = sh(repository, questions), sorted(repository.rglob("*"))

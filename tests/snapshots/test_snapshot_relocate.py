@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.runs.spec import Environment, Program, RunSpec
-from launcher.worker.relocate import relocated
+from launcher.snapshots.relocate import relocated
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.storage.snapshots import File, Link, Manifest, materialise, missing_blobs, snapshot_dir, store_blobs
+from launcher.snapshots.copies import File, Link, Manifest, materialise, missing_blobs, snapshot_dir, store_blobs
 
 
 def sha(content):

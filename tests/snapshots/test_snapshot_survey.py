@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from launcher.control import snapshot
-from launcher.control.snapshot import blob_batches, survey_tree
-from launcher.runs.problems import Refused
+from launcher.base.problems import Refused
 from launcher.runs.spec import Snapshot
-from launcher.storage.snapshots import materialise, missing_blobs, store_blobs
+from launcher.snapshots import selection
+from launcher.snapshots.copies import materialise, missing_blobs, store_blobs
+from launcher.snapshots.selection import blob_batches, survey_tree
 
 
 @pytest.fixture
@@ -99,14 +99,14 @@ def test_too_much_is_refused_with_the_largest_named(root):
 
 
 def test_a_huge_folder_is_refused(root, monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_FILES_OUTSIDE_GIT", 2)
+    monkeypatch.setattr(selection, "MAX_FILES_OUTSIDE_GIT", 2)
     write(root, *"abcd")
     with pytest.raises(Refused, match="more than 2 files"):
         survey(root)
 
 
 def test_batches_are_bounded_and_notice_an_edit(root, monkeypatch):
-    monkeypatch.setattr(snapshot, "BATCH_BYTES", 2)
+    monkeypatch.setattr(selection, "BATCH_BYTES", 2)
     write(root, *"abc")
     tree = survey(root)
     digests = [file.digest for file in tree.manifest.files]

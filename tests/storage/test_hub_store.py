@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher.storage.inputs import fetch_input
+from launcher.storage.inputs.fetching import fetch_input
 from launcher.storage.stores import hub_client
 from launcher.storage.stores.hub import HubStore
 from launcher.storage.stores.hub_repo import BURST, book_commit

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from launcher.storage.layouts import find_checkpoints
+from launcher.storage.checkpoints.layouts import find_checkpoints
 
 
 def archive(value=None):

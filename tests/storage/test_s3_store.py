@@ -9,7 +9,7 @@ import botocore.session
 import pytest
 from botocore.exceptions import ClientError
 
-from launcher.storage.inputs import fetch_input
+from launcher.storage.inputs.fetching import fetch_input
 from launcher.storage.stores import open_store, s3_client, s3_files, s3_small
 from launcher.storage.stores import s3 as module
 from launcher.storage.stores.protocol import StoreError

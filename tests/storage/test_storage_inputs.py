@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from launcher.runs.spec import Checkpoints
-from launcher.storage.inputs import check_source, fetch_init, fetch_input
-from launcher.storage.layouts import find_checkpoints
-from launcher.storage.pushing import push_checkpoint
+from launcher.storage.checkpoints.layouts import find_checkpoints
+from launcher.storage.checkpoints.pushing import push_checkpoint
+from launcher.storage.inputs.fetching import check_source, fetch_init, fetch_input
 from launcher.storage.stores import open_store
 from launcher.storage.stores.protocol import StoreError
 

@@ -6,9 +6,9 @@ import pytest
 
 from launcher.runs.spec import Objective
 from launcher.storage import manifests
-from launcher.storage.checkpoints import Stored, list_checkpoints, pull_checkpoint, to_prune
-from launcher.storage.layouts import find_checkpoints
-from launcher.storage.pushing import push_checkpoint
+from launcher.storage.checkpoints.layouts import find_checkpoints
+from launcher.storage.checkpoints.pushing import push_checkpoint
+from launcher.storage.checkpoints.stored_checkpoints import Stored, list_checkpoints, pull_checkpoint, to_prune
 from launcher.storage.stores.protocol import Damaged, StoreError
 from launcher.storage.transfer import MANIFEST, Moved, pull_folder, push_folder
 

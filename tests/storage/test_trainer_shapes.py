@@ -9,10 +9,10 @@ from test_layouts import WHOLE, archive, states, write  # noqa: F401
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Checkpoints, Objective, Program, Reporting, RunSpec, Storage
-from launcher.storage.checkpoints import list_checkpoints
-from launcher.storage.layouts import find_checkpoints, resume_order
+from launcher.storage.checkpoints.layouts import find_checkpoints, resume_order
+from launcher.storage.checkpoints.stored_checkpoints import list_checkpoints
 from launcher.storage.stores import open_store
-from launcher.worker.checkpoint_sync import CheckpointSync
+from launcher.worker.sync.checkpoint_sync import CheckpointSync
 
 LOGS = "lightning_logs/version_"
 # What each wrote, in order, and what it resumes from.

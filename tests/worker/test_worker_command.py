@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from launcher.runs.spec import RUN_VALUES, Flags, Program
-from launcher.worker.command import build_command
-from launcher.worker.environment import reserve_port
-from launcher.worker.notation import override_value, yaml_document, yaml_value
+from launcher.worker.command.arguments import build_command
+from launcher.worker.command.environment import reserve_port
+from launcher.worker.command.notation import override_value, yaml_document, yaml_value
 
 VALUES = {"dir": "/run", "attempt": 2, "resume_from": None, "world_size": 1}
 

@@ -8,8 +8,8 @@ import pytest
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Reporting
-from launcher.worker.matching import LinePattern
-from launcher.worker.metrics import LOG_METRICS, Metrics
+from launcher.worker.metrics.collect import LOG_METRICS, Metrics
+from launcher.worker.metrics.matching import LinePattern
 
 WORDS = ["acc", "ACC", "loss", "val_", "1.5", "7", " ", " ", "=", "é", "\n", "\n"]
 

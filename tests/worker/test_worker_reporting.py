@@ -9,7 +9,7 @@ import pytest
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import CompleteWhen, Reporting
 from launcher.worker.log import Log
-from launcher.worker.metrics import Metrics, result_flaws, result_metrics
+from launcher.worker.metrics.collect import Metrics, result_flaws, result_metrics
 from launcher.worker.outcome import file_says_complete
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from harness import TINY_PRETRAIN, until
 
-from launcher.worker import tree
 from launcher.worker.outcome import Evidence, classify
+from launcher.worker.processes import tree
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.analysis.mixture.observations import Observations, listing
-from launcher.config.sampling import bounds
-from launcher.runs.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.config.mixture.sampling import bounds
 
 _SLACK = 1e-9
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.runs.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.runs.spec import RunSpec
 
 Array = NDArray[np.float64]

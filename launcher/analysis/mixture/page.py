@@ -1,9 +1,9 @@
 """A fit as one HTML page."""
 
+from launcher.analysis.html import document
+from launcher.analysis.html.plots import Bar, Dot, Rule, bars, chart
+from launcher.analysis.html.scales import Axis
 from launcher.analysis.mixture.report import EFFECT, Report, domain_rows, suggestion_rows, summary
-from launcher.pages import document
-from launcher.pages.plots import Bar, Dot, Rule, bars, chart
-from launcher.pages.scales import Axis
 
 
 def render(report: Report, command: str | None) -> str:

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Sequence
 
 from launcher.analysis.mixture.observations import Observations
-from launcher.config.quoting import quote
+from launcher.base.problems import Problem, Refused
+from launcher.config.hydra.quoting import quote
 from launcher.config.values import Tree
 from launcher.runs.folder import HASH_DIGITS
-from launcher.runs.problems import Problem, Refused
 from launcher.runs.spec import RunSpec
 
 _REPLACED = re.compile(r"(name|run_name|zip|mixture\.draw|mixture\.weights(\..*)?)")

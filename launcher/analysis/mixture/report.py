@@ -11,8 +11,8 @@ from launcher.analysis.mixture import model, proposal
 from launcher.analysis.mixture.limits import Limits
 from launcher.analysis.mixture.observations import Array, Observations, listing
 from launcher.analysis.mixture.process import distinct
-from launcher.config.sampling import exactly_one, on_grid
-from launcher.runs.problems import Problem, Refused
+from launcher.base.problems import Problem, Refused
+from launcher.config.mixture.sampling import exactly_one, on_grid
 
 CHANCE = 0.05
 EFFECT = f"mean change from {model.EFFECT_STEP * 100:g} more points of a domain, taken from the others in proportion"

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from launcher.analysis.mixture.observations import Observations, choose_metrics, listing
-from launcher.analysis.table import canonical, is_not_finite, is_number
+from launcher.analysis.results.table import canonical, is_not_finite, is_number
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.files import scalar
-from launcher.config.sampling import bounds
+from launcher.config.mixture.sampling import bounds
 from launcher.runs import states
-from launcher.runs.problems import Problem, Refused, did_you_mean
 from launcher.runs.spec import Objective, RunSpec
 from launcher.runs.status import RunStatus
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from launcher.analysis.mixture.observations import listing
 from launcher.analysis.mixture.report import Report
+from launcher.base.problems import Problem, Refused
+from launcher.base.records import write_bytes
 from launcher.config.files import read_map, scalar
-from launcher.config.source import built_in
+from launcher.config.hydra.group_files import built_in
 from launcher.config.values import Tree, plain, section
-from launcher.runs.problems import Problem, Refused
-from launcher.runs.records import write_bytes
 
 FOLDER = Path("conf", "mixture")
 PLACEHOLDER = "/path/to/"

@@ -10,10 +10,10 @@ import unicodedata
 from dataclasses import dataclass
 from typing import NoReturn
 
-from launcher.analysis.export import NUMBER
+from launcher.analysis.results.export import NUMBER
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.files import decode
 from launcher.config.values import shown
-from launcher.runs.problems import Problem, Refused, did_you_mean
 
 _INDEX_NAMES = ("index", "idx", "run_id", "run", "id", "name", "unnamed: 0", "")
 _SUMMARIES = ("total", "totals", "sum", "mean", "average")

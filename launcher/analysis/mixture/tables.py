@@ -7,7 +7,7 @@ import numpy as np
 
 from launcher.analysis.mixture.observations import Array, Observations, choose_metrics, listing
 from launcher.analysis.mixture.sheets import Row, Sheet, read_sheet
-from launcher.runs.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean
 
 ROUNDING = 0.03  # how far from 1 a row of rounded weights may sum
 

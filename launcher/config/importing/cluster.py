@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
+from launcher.base.secrets import SHORTEST
 from launcher.config.importing import source
 from launcher.config.importing.secrets import holds_secret
 from launcher.config.importing.source import Note
 from launcher.config.importing.variables import as_exported, from_this_machine
 from launcher.config.schema import MOUNT_PREFIX
 from launcher.config.values import MISSING, Tree, shown
-from launcher.runs.secrets import SHORTEST
 
 _SLURM_KEYS = ("account", "partition", "job_name_prefix", "timeouts")
 _TUNNEL_KEYS = ("host", "user", "port", "identity", "job_dir")

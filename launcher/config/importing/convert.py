@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
+from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.files import scalar
 from launcher.config.importing import cluster, job, secrets, source
 from launcher.config.importing.source import Note
 from launcher.config.schema import MOUNT_PREFIX
 from launcher.config.values import MISSING, Tree, dotted, leaves
-from launcher.runs.problems import Problem, Refused, did_you_mean
 
 _KEYS = (*job.KEYS, *cluster.KEYS)
 _BUILT_IN = ("local", "pool", "slurm", "cloud", "probe", "pretrain", "convert", "script")

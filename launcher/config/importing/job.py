@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from launcher.base.problems import Refused
 from launcher.config.files import scalar
 from launcher.config.importing import source
 from launcher.config.importing.source import Note
 from launcher.config.units import seconds
 from launcher.config.values import MISSING, Tree
-from launcher.runs.problems import Refused
 
 KEYS = ("script", "script_config", "exp_name", "num_runs", "num_gpus", "num_nodes", "num_tasks_per_node", "max_runtime")
 # What Lightning prints at the end of training, or at an early stop, and not when its timer ends a slice.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.base.secrets import SHORTEST, is_secret, secret_values
 from launcher.config.importing.source import Note, is_open
 from launcher.config.values import MISSING, Keys, Tree, dotted
-from launcher.runs.secrets import SHORTEST, is_secret, secret_values
 
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@$]+)@[\w.-]+(?![\w.:-]*sha256)")
 

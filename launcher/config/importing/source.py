@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from launcher.base.problems import Problem, Refused
 from launcher.config.files import MAX_BYTES, read_map
 from launcher.config.values import MAX_DEPTH, MISSING, Keys, Tree, as_text, dotted, shown
-from launcher.runs.problems import Problem, Refused
 
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w-]+(?:\.[\w-]+|\[\d+\])*)\s*\}")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from launcher.runs.secrets import is_secret
+from launcher.base.secrets import is_secret
 
 _NAME = r"[A-Za-z_]\w*"
 _RESOLVER = r"\$\{[a-z][\w.]*:(?![-=+?])(?:[^{}]|\{[^{}]*\})*\}"

@@ -13,17 +13,18 @@ import time
 from collections import deque
 from typing import Optional
 
+from launcher.base import process, records
+from launcher.base.process import Process
 from launcher.executors.interface import Advance
 from launcher.executors.pool.placement import Placer
 from launcher.executors.pool.queue import needs_only_cpus
 from launcher.executors.pool.workers import Run, Workers
 from launcher.hardware.limits import oom_kills
-from launcher.runs import process, records, states
+from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.process import Process
 from launcher.worker.attempt import complain, settle_lost
-from launcher.worker.signals import Signals
-from launcher.worker.tree import kill_survivors
+from launcher.worker.processes.signals import Signals
+from launcher.worker.processes.tree import kill_survivors
 
 _POLL_S, _SLOWEST_POLL_S = 0.25, 2.0  # for what others free; our own workers wake us
 _MOST_FAILED_STARTS = 3

@@ -7,17 +7,17 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
+from launcher.base.problems import Problem
 from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
 from launcher.executors.pool import queue
 from launcher.runs.folder import Attempt, Launch
-from launcher.runs.problems import Problem
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
 from launcher.runs.sweep import SweepFolder
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
-    from launcher.worker.job import Placement
+    from launcher.worker.command.prepare import Placement
 
 
 class PoolExecutor:

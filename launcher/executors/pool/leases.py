@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Callable, Optional
 
-from launcher.runs import codec, process
-from launcher.runs.locks import folder_lock, try_lock
-from launcher.runs.process import Process
-from launcher.worker.tree import kill_survivors
+from launcher.base import codec, process
+from launcher.base.locks import folder_lock, try_lock
+from launcher.base.process import Process
+from launcher.worker.processes.tree import kill_survivors
 
 _DYING_S = 2.0
 

@@ -10,7 +10,7 @@ from launcher.hardware.facts import Gpu
 from launcher.hardware.gpus import device_env, find_gpus, held_memory, match_device
 from launcher.hardware.limits import usable_cpus, usable_memory
 from launcher.runs.spec import Cluster, Resources
-from launcher.worker.job import Placement
+from launcher.worker.command.prepare import Placement
 
 _RECHECK_BUSY_S = 2.0
 _MOST_AT_ONCE = 4096  # slots, or runs on one GPU: each is a lock to try

@@ -10,7 +10,7 @@ from launcher.config.values import Tree
 from launcher.executors.requests import NodeGroup, Requests, Target
 from launcher.hardware.facts import Gpu, Machine
 from launcher.plan.report import Report
-from launcher.plan.resources import build_resources, count_of, least_gpu, refuse_other_keys, usable_gpus
+from launcher.plan.sections.resources import build_resources, count_of, least_gpu, refuse_other_keys, usable_gpus
 from launcher.runs.spec import Cluster, Resources, RunSpec
 
 _KEYS = ("devices", "jobs_per_gpu", "slots", "rented")

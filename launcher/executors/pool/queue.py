@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from launcher.base import process
 from launcher.executors.interface import news
-from launcher.runs import process
 from launcher.runs.folder import RECORDS, Owner
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence

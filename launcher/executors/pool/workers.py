@@ -15,16 +15,17 @@ import time
 from dataclasses import dataclass, replace
 from typing import NoReturn, Optional
 
+from launcher.base import codec, process
+from launcher.base.process import Process
 from launcher.executors.interface import Advance
 from launcher.executors.pool.leases import Lease
-from launcher.runs import codec, process, states
+from launcher.runs import states
 from launcher.runs.folder import Launch, RunFolder
-from launcher.runs.process import Process
 from launcher.runs.spec import RunSpec
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.attempt import STOP_SIGNALS, complain, run_attempt
-from launcher.worker.job import Placement
-from launcher.worker.signals import Signals
+from launcher.worker.command.prepare import Placement
+from launcher.worker.processes.signals import Signals
 
 _COMPLETED_EXIT, _OTHER_EXIT = 0, 3
 _COMPLETED = b"."  # what a worker says

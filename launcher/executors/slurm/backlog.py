@@ -12,15 +12,16 @@ from dataclasses import replace
 from itertools import islice
 from typing import Optional
 
+from launcher.base import records
+from launcher.base.locks import turn
 from launcher.executors.slurm import commands, queue, submit
+from launcher.executors.slurm.allocation import own_job_id
 from launcher.executors.slurm.commands import SlurmError
-from launcher.executors.slurm.job import own_job_id
 from launcher.executors.slurm.submission import BACKLOG, SENT, TASKS, Array, Sent, backlog_of, folder_of
-from launcher.runs import records, states
+from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.locks import turn
 from launcher.runs.sweep import SweepFolder
-from launcher.worker.job import missing_variables
+from launcher.worker.command.prepare import missing_variables
 
 _MOST_RESTARTS = 5  # of a job that comes back only to try again
 

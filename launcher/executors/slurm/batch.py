@@ -3,12 +3,12 @@
 import os
 import sys
 
+from launcher.base import records
 from launcher.executors.allocated import carry_out
 from launcher.executors.interface import Advance
 from launcher.executors.slurm import setup
-from launcher.executors.slurm.job import ThisJob
+from launcher.executors.slurm.allocation import ThisJob
 from launcher.executors.slurm.submission import TASKS, Array, results_dir_of
-from launcher.runs import records
 from launcher.runs.folder import RunFolder
 from launcher.worker.attempt import complain
 

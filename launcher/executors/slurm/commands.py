@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from typing import Optional
 
-from launcher.hardware.slurm import parse_config
+from launcher.executors.slurm.site.facts import parse_config
 
 _TIMEOUT_S = 120
 _OPTION_PREFIXES = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SALLOC_", "SINFO_")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Optional
 
 from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
 from launcher.executors.slurm import backlog, queue, script, setup, submit
-from launcher.executors.slurm.job import spreading
+from launcher.executors.slurm.allocation import spreading
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
@@ -19,7 +19,7 @@ from launcher.runs.sweep import SweepFolder
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
-    from launcher.worker.job import Placement
+    from launcher.worker.command.prepare import Placement
 
 
 class SlurmExecutor:

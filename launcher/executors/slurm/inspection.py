@@ -4,10 +4,10 @@ import os
 import subprocess
 from dataclasses import asdict
 
+from launcher.executors.slurm.site.reading import read_slurm
 from launcher.hardware.facts import Machine
 from launcher.hardware.limits import usable_cpus
 from launcher.hardware.machine import find_runtimes
-from launcher.hardware.slurm_site import read_slurm
 
 _SRUN_TIMEOUT_S = 10
 

@@ -6,11 +6,12 @@ import time
 from dataclasses import dataclass
 from typing import Optional
 
+from launcher.base import process, records
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.reasons import in_words
 from launcher.executors.slurm.submission import SENT, Sent, backlog_of, folder_of, token_in
-from launcher.runs import process, records, states
+from launcher.runs import states
 from launcher.runs.folder import Launch
 from launcher.runs.status import Presence
 from launcher.runs.sweep import SweepFolder

@@ -6,10 +6,10 @@ import shlex
 from collections import defaultdict
 from typing import Any, Optional
 
+from launcher.base import codec
 from launcher.executors.interface import Submission, Task
 from launcher.executors.slurm import setup
 from launcher.executors.slurm.submission import Array, folder_of
-from launcher.runs import codec
 from launcher.runs.spec import RunSpec, Slurm
 from launcher.runs.sweep import Member
 from launcher.transport import bundle

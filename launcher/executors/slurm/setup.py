@@ -8,8 +8,8 @@ import shutil
 from dataclasses import dataclass, replace
 from typing import Optional
 
+from launcher.base.secrets import masked
 from launcher.executors.slurm.submission import SCRIPT
-from launcher.runs.secrets import masked
 from launcher.runs.spec import RunSpec
 from launcher.worker.log import read_tail
 

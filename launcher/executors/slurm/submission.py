@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-from launcher.runs import records
+from launcher.base import records
 from launcher.runs.folder import RECORDS
 from launcher.runs.sweep import Member, SweepFolder
 

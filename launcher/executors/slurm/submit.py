@@ -7,14 +7,14 @@ import time
 from collections.abc import Collection
 from typing import Optional
 
+from launcher.base import codec, process, records
+from launcher.base.problems import Problem
 from launcher.executors.interface import CheckResult, Claim, Submission
 from launcher.executors.slurm import commands, queue
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.script import array_flag
 from launcher.executors.slurm.submission import BACKLOG, SCRIPT, SENT, TASKS, Array, Backlog, Sent, folder_of
-from launcher.runs import codec, process, records
 from launcher.runs.folder import Owner, SlurmTask
-from launcher.runs.problems import Problem
 from launcher.runs.sweep import SweepFolder
 from launcher.transport import bundle
 

@@ -12,14 +12,14 @@ import time
 from dataclasses import replace
 from typing import Optional
 
-from launcher.executors.slurm.job import in_this_step
+from launcher.base import records
+from launcher.executors.slurm.allocation import in_this_step
 from launcher.hardware.gpus import visible_devices
-from launcher.runs import records
-from launcher.worker.command import RANK_EXITS
-from launcher.worker.job import ORDERS, Orders, Placement, prepare, true_exit_code
+from launcher.worker.command.arguments import RANK_EXITS
+from launcher.worker.command.prepare import ORDERS, Orders, Placement, prepare, true_exit_code
 from launcher.worker.log import Log
 from launcher.worker.outcome import YIELD_EXIT
-from launcher.worker.signals import Signals
+from launcher.worker.processes.signals import Signals
 from launcher.worker.supervise import Stop, Supervisor, Watch
 
 _APPEAR_S = 60

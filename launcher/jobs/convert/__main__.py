@@ -6,8 +6,8 @@ import signal
 import sys
 from dataclasses import asdict, replace
 
+from launcher.storage.checkpoints.unwrapped import step_of
 from launcher.storage.stores import open_store
-from launcher.storage.unwrapped import step_of
 
 from . import settings, steps
 from .errors import Unconvertible

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from launcher.storage.checkpoints.unwrapped import MODEL
 from launcher.storage.transfer import require_space
-from launcher.storage.unwrapped import MODEL
 
 from . import verify
 from .errors import Unconvertible

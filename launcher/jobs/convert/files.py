@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.storage import manifests, transfer
+from launcher.storage.checkpoints.unwrapped import ADAPTER, INDEX, MODEL, SINGLE, TOKENIZER, is_weights
 from launcher.storage.manifests import Entry
 from launcher.storage.stores.common import checked, join, sha256_of
 from launcher.storage.stores.protocol import Item, Store
-from launcher.storage.unwrapped import ADAPTER, INDEX, MODEL, SINGLE, TOKENIZER, is_weights
 
 from .errors import Unconvertible
 

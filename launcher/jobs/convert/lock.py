@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 
-from launcher.runs import process
+from launcher.base import process
 from launcher.storage.stores.protocol import Store
 
 from .errors import Unconvertible

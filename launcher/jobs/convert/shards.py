@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from launcher.storage.unwrapped import INDEX, SINGLE
+from launcher.storage.checkpoints.unwrapped import INDEX, SINGLE
 
 from .errors import Unconvertible
 from .zero import Weight

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.storage import unwrapped
+from launcher.storage.checkpoints import unwrapped
+from launcher.storage.checkpoints.unwrapped import MODEL
 from launcher.storage.stores.protocol import Item, Store
 from launcher.storage.transfer import items_below
-from launcher.storage.unwrapped import MODEL
 
 from . import converters, files, lock, zero_files
 from .errors import Unconvertible

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from launcher.storage.unwrapped import INDEX, MODEL, SINGLE, weight_map
+from launcher.storage.checkpoints.unwrapped import INDEX, MODEL, SINGLE, weight_map
 
 from .errors import Unconvertible
 

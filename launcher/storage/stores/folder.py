@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Callable, Optional, TypeVar
 
-from launcher.runs.records import publish
+from launcher.base.records import publish
 from launcher.storage.stores.common import checked, chunks, folder_key, join, workers
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 from launcher.storage.stores.retry import retrying

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from launcher.base.codec import decode
 from launcher.config import schema
 from launcher.executors.requests import NodeGroup, Requests, Target
 from launcher.executors.slurm.planning import request, sbatch
+from launcher.executors.slurm.site.facts import SlurmFacts
 from launcher.hardware.facts import Machine
-from launcher.hardware.slurm import SlurmFacts
 from launcher.plan.report import Report
-from launcher.plan.resources import refuse_other_keys
-from launcher.runs.codec import decode
+from launcher.plan.sections.resources import refuse_other_keys
 from launcher.runs.spec import RunSpec
 
 _KEYS = "account partition qos job_name_prefix timeouts max_parallel sbatch srun_args setup python"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from launcher.config.units import size_text
 from launcher.config.values import Tree
-from launcher.hardware.slurm import Partition, Shape
+from launcher.executors.slurm.site.facts import Partition, Shape
 from launcher.plan.report import Report
 from launcher.runs.spec import Resources
 

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from launcher.base.problems import did_you_mean
 from launcher.config import schema
 from launcher.config.units import duration_text, size_text
-from launcher.hardware.slurm import Partition, SlurmFacts
-from launcher.hardware.slurm_limits import Cap
+from launcher.executors.slurm.site.facts import Partition, SlurmFacts
+from launcher.executors.slurm.site.limits import Cap
 from launcher.plan.report import Report
-from launcher.plan.supervision import duration
-from launcher.runs.problems import did_you_mean
+from launcher.plan.sections.supervision import duration
 from launcher.runs.spec import Resources
 
 _Misfit = tuple[str, str, str]  # key, cause and fix

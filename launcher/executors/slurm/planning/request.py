@@ -10,20 +10,20 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.codec import altered
+from launcher.base.secrets import secret_values
 from launcher.config import schema
 from launcher.config.units import duration_text, size_text
 from launcher.config.values import Tree, as_text
 from launcher.executors.slurm.planning import partitions, sbatch
 from launcher.executors.slurm.planning.node_share import with_share
-from launcher.hardware.slurm import Partition, SlurmFacts
+from launcher.executors.slurm.site.facts import Partition, SlurmFacts
+from launcher.plan.checks.secrets import refuse_secrets
 from launcher.plan.paths import expand_home
 from launcher.plan.report import Report
-from launcher.plan.resources import at_least, build_resources, count_of
-from launcher.plan.secrets import refuse_secrets
-from launcher.plan.supervision import default_grace
-from launcher.runs.codec import altered
+from launcher.plan.sections.resources import at_least, build_resources, count_of
+from launcher.plan.sections.supervision import default_grace
 from launcher.runs.needs import Need
-from launcher.runs.secrets import secret_values
 from launcher.runs.spec import Cluster, Limits, Resources, RunSpec, Slurm
 
 _SPARE_S = 5  # between the end of the grace and Slurm's limit, to record how the attempt ended

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from launcher.config import schema
-from launcher.config.sbatch_flags import gpu_request, readings, time_minutes
+from launcher.config.hydra.sbatch_flags import gpu_request, readings, time_minutes
 from launcher.config.units import duration_text, size_text
 from launcher.config.values import BROKEN, Tree, as_text, plain
 from launcher.plan.paths import expand_home

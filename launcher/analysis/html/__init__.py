@@ -1,0 +1,1 @@
+"""The HTML, SVG and Markdown of reports."""

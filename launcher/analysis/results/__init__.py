@@ -1,0 +1,1 @@
+"""Runs compared in tables and plots."""

@@ -1,0 +1,78 @@
+"""Mean and spread over repeats of one setting."""
+
+import contextlib
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.analysis.results.table import Order, Row, Table, canonical, is_not_finite, is_number, ordered
+from launcher.runs import states
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float | None
+    std: float | None  # of the sample; None below two values
+    n: int
+
+
+@dataclass(frozen=True)
+class Group:
+    params: dict[str, Any]
+    runs: tuple[str, ...]
+    metrics: dict[str, Spread]
+    note: str
+
+
+def group_keys(table: Table, named: Sequence[str]) -> tuple[str, ...]:
+    """The params that tell groups apart. A seed is averaged over, since nobody compares seeds; others are kept."""
+    seeds = [name for name in named if is_seed(name)]
+    kept = [name for name in named if name not in seeds]
+    return tuple(dict.fromkeys(kept or [name for name in table.params if name not in seeds]))
+
+
+def is_seed(name: str) -> bool:
+    return "seed" in name.rpartition(".")[2].lower().replace("-", "_").split("_")
+
+
+def summarise(table: Table, keys: Sequence[str], order: Order | None) -> list[Group]:
+    members: dict[str, list[Row]] = {}
+    for row in table.rows:
+        members.setdefault(canonical([row.run.name, *map(row.params.get, keys)]), []).append(row)
+    metrics = [name for name in table.metrics if any(_is_numeric(row.metrics.get(name)) for row in table.rows)]
+    groups = [_group(rows, keys, metrics) for rows in members.values()]
+    if order and order.kind == "metric":
+        means = [group.metrics[order.key].mean if order.key in metrics else None for group in groups]
+        return ordered(groups, means, order.descending)
+    return groups
+
+
+def _group(rows: Sequence[Row], keys: Sequence[str], metrics: Sequence[str]) -> Group:
+    done = [row for row in rows if row.run.state == states.COMPLETED]
+    notes = Counter(row.run.state for row in rows if row.run.state != states.COMPLETED)
+    for name in metrics:
+        values = [row.metrics.get(name) for row in done]
+        notes.update(f"with {name} {value}" for value in values if is_not_finite(value))
+        if any(map(is_number, values)):
+            notes.update(f"without {name}" for value in values if not _is_numeric(value))
+    return Group(
+        params={key: rows[0].params.get(key) for key in keys},
+        runs=tuple(row.run.id for row in rows),
+        metrics={name: _spread([row.metrics.get(name) for row in done]) for name in metrics},
+        note="left out: " + ", ".join(f"{number} {why}" for why, number in notes.items()) if notes else "",
+    )
+
+
+def _spread(values: Sequence[Any]) -> Spread:
+    numbers = [value for value in values if is_number(value)]
+    mean = statistics.mean(numbers) if numbers else None
+    std = None
+    with contextlib.suppress(OverflowError):
+        std = statistics.stdev(numbers) if len(numbers) > 1 else None
+    return Spread(mean, std, len(numbers))
+
+
+def _is_numeric(value: Any) -> bool:
+    return is_number(value) or is_not_finite(value)

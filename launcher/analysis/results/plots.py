@@ -1,0 +1,142 @@
+"""The plots of a results page: curves, and each swept key against the objective."""
+
+import itertools
+import math
+import os
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from launcher.analysis.html import document
+from launcher.analysis.html.plots import Dot, Line, Rule, chart
+from launcher.analysis.html.scales import LARGEST, Axis, label, spans_decades
+from launcher.analysis.html.style import COLOURS
+from launcher.analysis.results import export
+from launcher.analysis.results.groups import is_seed
+from launcher.analysis.results.table import Row, Table, canonical, is_not_finite, is_number, rank
+from launcher.runs import states
+from launcher.worker.metrics.curves import Curve
+
+MOST_KEYS = 40
+_DOMAIN = "weight of "
+
+
+def curves(rows: Sequence[Row], of_run: Mapping[int, list[Curve]], metrics: Sequence[str], names: Mapping[int, str],
+           best: Row | None) -> list[str]:  # fmt: skip
+    """The first rows get colours, and the rest form a grey backdrop. `of_run` and `names` are by Row.key."""
+    drawn = [row for row in rows if of_run[row.key]]
+    coloured = drawn if len(drawn) <= len(COLOURS) else drawn[:5]
+    colours = dict(zip((row.key for row in coloured if row is not best), COLOURS, strict=False))
+    colours.update({best.key: "best"} if best else {})
+    kinds = {row.key: colours.get(row.key, "faint" + " bad" * row.is_bad) + " dashed" * bool(row.note) for row in drawn}
+    charts: dict[tuple[str, str], list[Line]] = {}
+    for row in reversed(drawn):  # the best on top
+        for curve in of_run[row.key]:
+            line = Line(list(zip(curve.steps, curve.values, strict=True)), _hint(row, names), kinds[row.key])
+            charts.setdefault((curve.metric, curve.along), []).append(line)
+    figures = [
+        chart(metric, Axis(along), _value_axis(lines), lines=lines)
+        for (metric, along), lines in sorted(charts.items(), key=lambda item: metrics.index(item[0][0]))
+        if any(len(line.points) > 1 for line in lines)
+    ]
+    if not figures:
+        return []
+    entries = [(kinds[row.key], names[row.key]) for row in coloured]
+    entries += [("faint", f"{len(drawn) - len(coloured):,} more")] * (len(drawn) > len(coloured))
+    about = "Point at a line for its run. Dashed: unfinished, or not finite. What blew up leaves through the top."
+    return [document.legend(entries), document.grid(figures), document.note(about)]
+
+
+def swept_keys(table: Table, metric: str, names: Mapping[int, str], best: Row | None) -> list[str]:
+    rows = table.rows
+    if not any(_is_plottable(row.metrics.get(metric)) for row in rows):
+        return []
+    keys = list(_keys(table))
+    figures = [_against(key, values, rows, metric, names, best) for key, values in keys[:MOST_KEYS]]
+    about = f"Green: the best run. Hollow: unfinished. Dashed red: {metric} is not finite there, or off the scale."
+    about += " Line: the median of completed runs." * any("<polyline" in figure for figure in figures)
+    about += f" {len(keys) - MOST_KEYS} more keys are only in the table." * (len(keys) > MOST_KEYS)
+    return [document.grid(figures, small=len(figures) not in (1, 2, 4)), document.note(about)] if figures else []
+
+
+def _keys(table: Table) -> Iterator[tuple[str, list[Any]]]:
+    """A mixture shows as each domain's weight, in whatever form the job takes it."""
+    rows = table.rows
+    domains = dict.fromkeys(domain for row in rows for domain in row.weights)
+    weights = {domain: [row.weights.get(domain, 0.0) if row.weights else None for row in rows] for domain in domains}
+    varied = {_DOMAIN + domain: values for domain, values in weights.items() if len({*values} - {None}) > 1}
+    yield from varied.items()
+    for key in sorted(table.params, key=is_seed):
+        if not (varied and (key == "mixture.draw" or any(row.only_spells_mixture(key) for row in rows))):
+            yield key, [row.params.get(key) for row in rows]
+
+
+def _against(
+    key: str, values: list[Any], rows: Sequence[Row], metric: str, names: Mapping[int, str], best: Row | None
+) -> str:
+    given = [value for value in values if value is not None]
+    numeric = all(map(_is_plottable, given)) and len(set(given)) > 1 and not is_seed(key)
+    numeric = numeric and (len(given) == len(values) or key.startswith(_DOMAIN) or len(set(given)) > 8)
+    if numeric:
+        levels, places = sorted(set(given)), values
+        log = not key.startswith(_DOMAIN) and (spans_decades(levels) or _is_geometric(levels))
+        axis = Axis(log=log, ticks=levels if len(levels) <= 6 and not key.startswith(_DOMAIN) else ())
+    else:
+        kinds = {canonical(value): value for value in sorted(values, key=rank)}
+        positions = {text: index for index, text in enumerate(kinds)}
+        places = [positions[canonical(value)] for value in values]
+        axis = Axis(names=_distinct(["unset" if value is None else export.cell(value) for value in kinds.values()]))
+    dots, broken, done, seen = [], Counter[float](), dict[float, list[float]](), Counter[float]()
+    finite = [row.metrics[metric] for row in rows if _is_plottable(row.metrics.get(metric))]
+    limit = _limit(finite, best.metrics[metric] if best else -math.inf, 1000)
+    for row, place in zip(rows, places, strict=True):
+        score: Any = row.metrics.get(metric)
+        if place is not None and _is_plottable(score) and score <= limit:
+            completed = row.run.state == states.COMPLETED
+            beside = 0 if numeric else (seen[place] * 0.618 + 0.5) % 1 * 0.4 - 0.2  # so that none hides another
+            seen[place] += 1
+            hint = f"{_hint(row, names)}\n{metric} = {label(score, 6)}"
+            dots.append(Dot(place + beside, score, hint, "best" if row is best else "" if completed else "hollow"))
+            if completed:
+                done.setdefault(place, []).append(score)
+        elif place is not None and (is_not_finite(score) or is_number(score)):
+            broken[place] += 1
+    rules = [Rule(place, f"{number} not finite, or off the scale") for place, number in broken.items()]
+    medians = [(place, statistics.median(scores)) for place, scores in sorted(done.items())]
+    lines = [Line(medians, "median")] if numeric and 1 < len(medians) <= 12 and not key.startswith(_DOMAIN) else []
+    scores = Axis(metric, log=spans_decades([dot.y for dot in dots]))
+    return chart(key, axis, scores, dots=dots, lines=lines, rules=rules)
+
+
+def _value_axis(lines: Sequence[Line]) -> Axis:
+    """A run that blew up leaves through the top. The last line is the best run's."""
+    peaks = [max(value for _, value in line.points) for line in lines]
+    limit = _limit(peaks, peaks[-1], 20)
+    top = max(peak for peak in peaks if peak <= limit) if max(peaks) > limit else None
+    return Axis(log=spans_decades([value for line in lines for _, value in line.points if value <= limit]), top=top)
+
+
+def _limit(values: Sequence[float], kept: float, ratio: float) -> float:
+    """Above it, a value would flatten all the others."""
+    usual = max(kept, statistics.median_low(values))
+    return usual * ratio if usual > 0 else math.inf
+
+
+def _is_geometric(levels: Sequence[float]) -> bool:
+    """As in 16, 32, 64."""
+    return len(levels) > 2 and levels[0] > 0 and all(b >= 1.9 * a for a, b in itertools.pairwise(levels))
+
+
+def _is_plottable(value: Any) -> bool:
+    return is_number(value) and abs(value) < LARGEST
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Long names, such as paths, without the start that they share."""
+    shared = max(map(os.path.commonprefix(names).rfind, "/_- "))  # noqa: RUF071 (they need not be paths)
+    return [f"…{name[shared:]}" for name in names] if shared > 8 and len(names) > 1 else names
+
+
+def _hint(row: Row, names: Mapping[int, str]) -> str:
+    return names[row.key] + f" ({row.note})" * bool(row.note)

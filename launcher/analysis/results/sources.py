@@ -1,0 +1,122 @@
+"""The runs that a command's words name, and their curves: in results folders here or over ssh, and in stores."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher.base.problems import Problem, Refused
+from launcher.control import query
+from launcher.runs import states
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import RunStatus
+from launcher.storage import stored_runs
+from launcher.storage.stores import open_store
+from launcher.storage.stores.common import each, join
+from launcher.storage.stores.protocol import Store, StoreError
+from launcher.worker.metrics import stored_curves
+from launcher.worker.metrics.curves import Curve
+
+
+@dataclass(frozen=True)
+class Found:
+    run: RunStatus
+    spec: RunSpec | None
+    store: Store | None = None  # for a run that was read from a store
+    prefix: str = ""  # of its generation there
+
+    @property
+    def place(self) -> str:
+        return join(self.store.uri, self.prefix) if self.store else self.run.dir
+
+
+def read_runs(
+    names: Sequence[str], results_dir: str | None = None, endpoint_url: str | None = None
+) -> tuple[list[RunStatus], list[RunSpec | None]]:
+    found = find(names, results_dir, endpoint_url)
+    return [one.run for one in found], [one.spec for one in found]
+
+
+def find(names: Sequence[str], results_dir: str | None = None, endpoint_url: str | None = None) -> list[Found]:
+    """A name is what `launcher status` takes, or a place in a store. A run that is found twice counts once."""
+    if endpoint_url and not any(name.startswith(("s3://", "hf://")) for name in names):
+        raise Refused(Problem("--endpoint-url", "applies only to runs named by s3:// or hf://. Name one, or drop it."))
+    in_stores = {name: _in_store(name, endpoint_url) for name in names}
+    words = [name for name, there in in_stores.items() if not there]
+    if results_dir and names and not words:
+        raise Refused(Problem("--results-dir", "does not apply to runs in a store. Drop it."))
+    runs = query.select(words, results_dir) if words or not names else []
+    found = [Found(run, spec) for run, spec in zip(runs, query.specs(runs), strict=True)]
+    positions = {_identity(one): index for index, one in enumerate(found)}
+    for one in (one for there in in_stores.values() for one in there):
+        index = positions.setdefault(_identity(one), len(found))
+        if index == len(found):
+            found.append(one)
+        elif one.run.state == states.COMPLETED != found[index].run.state:
+            found[index] = one
+    return found
+
+
+def read_curves(found: Sequence[Found], names: list[str], points: int) -> tuple[list[list[Curve]], list[str]]:
+    """Each run's curves, and why some could not be read."""
+    here = [index for index, one in enumerate(found) if not one.store]
+    answers = dict(zip(here, query.curves([found[index].run for index in here], names, points), strict=True))
+    opened = functools.cache(open_store)
+
+    def read(index: int) -> tuple[list[Curve], str | None]:
+        one, answer = found[index], answers.get(index)
+        if answer and not answer.in_store:
+            return answer.curves, answer.problem
+        store, prefix, own = one.store, one.prefix, answer.curves if answer else []
+        try:
+            if answer and answer.in_store:
+                store, prefix = opened(answer.storage.uri or "", answer.storage.endpoint_url), answer.in_store
+            assert store
+            return stored_curves.read(store, prefix, names, points) or own, None
+        except StoreError as error:
+            return own, str(error)
+
+    outcomes = each(read, range(len(found)))
+    return [curves for curves, _ in outcomes], [problem for _, problem in outcomes if problem]
+
+
+def _identity(one: Found) -> str:
+    return stored_runs.run_key(one.spec) if one.spec else one.place
+
+
+def _in_store(name: str, endpoint_url: str | None) -> list[Found]:
+    is_uri = "://" in name
+    if not (is_uri or os.path.isdir(os.path.expanduser(name))):
+        return []
+    try:
+        store = open_store(name, endpoint_url)
+        store.check(write=False)
+        prefixes = stored_runs.find_generations(store)
+        found = each(lambda prefix: _read(store, prefix), prefixes)
+    except StoreError as error:
+        with contextlib.suppress(Refused):
+            if not is_uri and query.select([name]):  # a folder above run folders, with something unreadable in it
+                return []
+        raise Refused(Problem(name, f"{str(error).rstrip('.')}.")) from None
+    if is_uri and not found:
+        raise Refused(Problem(name, "holds no runs. Give a sweep's storage.uri, with or without /NAME after it."))
+    return sorted(found, key=lambda one: one.run.id)
+
+
+def _read(store: Store, prefix: str) -> Found:
+    name, digits, _ = join(store.uri, prefix).split("/")[-3:]
+    record = stored_runs.read_generation(store, prefix)
+    if record is None:
+        lost = RunStatus(f"{name}/{digits}", store.uri, states.UNKNOWN, detail="its record is damaged", name=name)
+        return Found(lost, None, store, prefix)
+    objective = record.objective.metric if record.objective else None
+    run = RunStatus(
+        record.id, store.uri, record.state, record.cause, name=name, attempt_count=record.claim, params=record.params,
+        metrics=record.metrics, objective=objective, started=record.started, elsewhere=True,
+    )  # fmt: skip
+    if record.state != states.RUNNING:
+        run = replace(run, ended=record.heartbeat)
+    elif not record.is_live():
+        run = replace(run, state=states.INTERRUPTED, cause="lost", detail=f"{record.worker.host} has gone quiet")
+    return Found(run, record.spec(name), store, prefix)

@@ -1,0 +1,179 @@
+"""Runs as a table: what differs between them, and how each did."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.config.values import flattened
+from launcher.runs import states
+from launcher.runs.spec import Objective, RunSpec
+from launcher.runs.status import RunStatus
+from launcher.worker.metrics.numerals import portable
+
+NOT_FINITE = ("nan", "inf", "infinity")
+_PARAMS = "job.params."
+
+
+@dataclass(frozen=True)
+class Row:
+    run: RunStatus
+    params: dict[str, Any]  # by column name, also those that all runs share
+    metrics: dict[str, Any]
+    key: int = 0  # its place among the runs that the table was built from
+    weights: dict[str, float] = field(default_factory=dict)  # of its mixture
+    from_mixture: tuple[str, ...] = ()  # the params, or their parents, that only spell out its mixture
+
+    @property
+    def is_bad(self) -> bool:
+        return self.run.state == states.FAILED or any(map(is_not_finite, self.metrics.values()))
+
+    def only_spells_mixture(self, param: str) -> bool:
+        return any(f"{param}.".startswith(f"{key}.") for key in self.from_mixture)
+
+    @property
+    def note(self) -> str:
+        """Why this run's numbers should not be taken at face value."""
+        broken = [f"{name} is {value}" for name, value in self.metrics.items() if is_not_finite(value)]
+        return "; ".join(["unfinished"] * (self.run.state != states.COMPLETED) + broken)
+
+
+@dataclass(frozen=True)
+class Table:
+    params: tuple[str, ...]  # those that differ
+    metrics: tuple[str, ...]
+    rows: tuple[Row, ...]
+    objectives: tuple[Objective, ...]  # the distinct ones
+
+    @property
+    def objective(self) -> Objective | None:
+        return self.objectives[0] if len(self.objectives) == 1 else None
+
+
+@dataclass(frozen=True)
+class Order:
+    key: str
+    kind: str  # metric, param or run
+    descending: bool
+
+
+def build(runs: Sequence[RunStatus], specs: Sequence[RunSpec | None]) -> Table:
+    objectives = tuple(dict.fromkeys(spec.reporting.objective for spec in specs if spec and spec.reporting.objective))
+    own = [dict(flattened(run.params)) for run in runs]
+    known = {name for each in own for name in each}
+    # Where only some runs were launched by a sweep over a key, the identity still has the others' values.
+    others = [_beside_params(spec) if spec else {} for spec in specs]
+    settings = [
+        {**{f"{key} (swept)" if key in known else key: value for key, value in other.items()}, **params}
+        for other, params in zip(others, own, strict=True)
+    ]
+    rows = tuple(map(_row, range(len(runs)), runs, specs, settings))
+    recorded = [params for params, spec in zip(settings, specs, strict=True) if spec or params]
+    names = dict.fromkeys(name for params in recorded for name in params)
+    differing = tuple(name for name in names if len({canonical(params.get(name)) for params in recorded}) > 1)
+    reported = dict.fromkeys(name for row in rows for name in row.metrics)
+    first = [objective.metric for objective in objectives if objective.metric in reported]
+    return Table(differing, tuple(dict.fromkeys([*first, *reported])), rows, objectives)
+
+
+def order_of(table: Table, sort: str | None) -> Order | None:
+    """What `--sort` asks for, else the objective."""
+    if sort is None:
+        goal = table.objective
+        return Order(goal.metric, "metric", goal.mode == "max") if goal else None
+    key, descending = sort.removeprefix("-"), sort.startswith("-")
+    metrics = {*table.metrics, *(objective.metric for objective in table.objectives)}
+    if key in metrics:
+        return Order(key, "metric", descending)
+    if key.startswith("metrics.") and key.removeprefix("metrics.") in metrics:
+        return Order(key.removeprefix("metrics."), "metric", descending)
+    if key in ("run", "state"):
+        return Order(key, "run", descending)
+    return Order(param_named(table, "--sort", key, table.metrics), "param", descending)
+
+
+def param_named(table: Table, flag: str, key: str, also: Sequence[str] = ()) -> str:
+    """A param by its column's name, its whole key, or an ending that only it has."""
+    names = dict.fromkeys(name for row in table.rows for name in row.params)
+    for name in (key, key.removeprefix(_PARAMS), key.removeprefix("params.")):
+        if name in names:
+            return name
+    endings = [[name for name in among if name.endswith(f".{key}")] for among in (table.params, names)]
+    found = endings[0] or endings[1]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise Refused(Problem(flag, f"{key} could be {' or '.join(found)}. Name one in full."))
+    choices = ", ".join([*table.params, *also][:20])
+    hint = did_you_mean(key, [*names, *also]) or (f" Use one of: {choices}." if choices else "")
+    raise Refused(Problem(flag, f"these runs have no {'metric or ' * bool(also)}param {key}.{hint}"))
+
+
+def sort_rows(table: Table, order: Order | None) -> Table:
+    """By a metric, completed runs come first: a loss from half a run does not compete with them."""
+    rows = sorted(table.rows, key=lambda row: [rank(row.params.get(name)) for name in table.params])
+    if order:
+        rows = ordered(rows, [_value(row, order) for row in rows], order.descending)
+    if order and order.kind == "metric":
+        rows.sort(key=lambda row: (not is_usable(_value(row, order)), row.run.state != states.COMPLETED))
+    return replace(table, rows=tuple(rows))
+
+
+def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> list[Any]:
+    """Items without a usable value come last in either direction."""
+    pairs = sorted(zip(items, values, strict=True), key=lambda pair: rank(pair[1]), reverse=descending)
+    return [item for item, _ in sorted(pairs, key=lambda pair: not is_usable(pair[1]))]
+
+
+def rank(value: Any) -> tuple[int, float, str]:
+    return (0, value, "") if is_number(value) else (1, 0, canonical(value))
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def is_not_finite(value: Any) -> bool:
+    return isinstance(value, str | float) and str(value).lower().lstrip("+-") in NOT_FINITE
+
+
+def is_usable(value: Any) -> bool:
+    return value is not None and not is_not_finite(value)
+
+
+def canonical(value: Any) -> str:
+    """Unlike ==, this tells 1 from true and finds NaN equal to itself."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _row(key: int, run: RunStatus, spec: RunSpec | None, params: dict[str, Any]) -> Row:
+    metrics = {name: portable(value) for name, value in run.metrics.items() if name != "completed"}
+    if not (spec and spec.mixture):
+        return Row(run, params, metrics, key)
+    columns = (
+        "job.args"
+        if name.startswith("args.")
+        else name.removeprefix("params.")
+        if name.startswith("params.")
+        else f"job.{name}"
+        for name in spec.mixture_keys
+    )
+    return Row(run, params, metrics, key, spec.mixture.get("weights") or {}, tuple(columns))
+
+
+def _value(row: Row, order: Order) -> Any:
+    if order.kind == "run":
+        return row.run.id if order.key == "run" else row.run.state
+    return (row.metrics if order.kind == "metric" else row.params).get(order.key)
+
+
+def _beside_params(spec: RunSpec) -> dict[str, Any]:
+    """Swept groups and keys, and the parts of the command, since those too make runs differ."""
+    swept = {key: value for key, value in spec.point.items() if not f"{key}.".startswith(_PARAMS)}
+    swept.pop("run_name", None)
+    parts = ["script", "module", "command", "args", "env"]
+    if any(key.startswith("job.args.") for key in swept):
+        parts.remove("args")
+    return {**dict(flattened({"job": {part: spec.identity.get(part) for part in parts}})), **swept}

@@ -1,0 +1,97 @@
+"""One call of launcher.api, in the project's folder: a JSON request on stdin, and a JSON answer on stdout."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from launcher.base import codec
+from launcher.base.problems import Refused
+from launcher.cli.display import text
+from launcher.cli.outcome import as_json
+from launcher.control import query
+from launcher.control.follow import follow
+from launcher.host.decision import Decision
+from launcher.runs import states
+from launcher.runs.status import RunStatus
+
+Json = dict[str, Any]
+_CALLER = os.getppid()
+
+
+class _TimedOut(Exception):
+    """Not TimeoutError, which a network can raise too."""
+
+
+def main() -> None:
+    out = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a plugin prints must not get into the answer
+    question, *arguments = json.load(sys.stdin)
+    questions: dict[str, Callable[..., list[Json]]]
+    questions = {"sweep": _sweep, "select": _select, "wait": _wait, "cancel": _cancel}
+    try:
+        answer: Json = {"runs": questions[question](*arguments)}
+    except Refused as refusal:
+        problems = ((each.key, each.message.replace("Add -m", "Pass multirun=True")) for each in refusal.problems)
+        answer = {"problems": list(dict.fromkeys(problems))}
+    except (OSError, _TimedOut) as error:
+        answer = {"error": str(error), "timed_out": isinstance(error, _TimedOut)}
+    with out:
+        out.write(codec.dumps(answer))
+
+
+def _sweep(overrides: list[str], config_dirs: list[str], multirun: bool, rerun: bool, dry_run: bool) -> list[Json]:
+    from launcher.config.hydra.compose import compose  # the other questions need no Hydra
+    from launcher.control.launch import Request, launch
+
+    composition = compose(overrides, multirun=multirun, config_dirs=config_dirs)
+    request, answers = Request(composition, rerun=rerun, dry_run=dry_run), []
+    for launched in launch(request):
+        if launched.interrupts:
+            raise KeyboardInterrupt
+        if launched.is_awaited:
+            _follow(launched.runs)
+        for run, decision in zip(launched.runs, launched.decisions, strict=True):
+            answers.append(_answer(run, decision, launched.checked.notes, exists=bool(run.launch) or not dry_run))
+    for answer in answers if request.study.stopped else ():
+        answer["notes"].append(f"the study stopped early: {request.study.stopped}")
+    return answers
+
+
+def _select(names: list[str], results_dir: str | None) -> list[Json]:
+    return list(map(_answer, query.select(names, results_dir)))
+
+
+def _wait(handles: list[Json], deadline: float | None) -> list[Json]:
+    runs = _refreshed(codec.decode(list[RunStatus], handles))
+    _follow(runs, deadline)
+    return list(map(_answer, runs))
+
+
+def _cancel(handles: list[Json], now: bool) -> list[Json]:
+    query.cancel([run for run in codec.decode(list[RunStatus], handles) if not run.elsewhere], at_once=now)
+    return _wait(handles, None)
+
+
+def _refreshed(runs: list[RunStatus]) -> list[RunStatus]:
+    fresh = iter(query.refresh([run for run in runs if not run.elsewhere]))
+    return [run if run.elsewhere else next(fresh) for run in runs]
+
+
+def _follow(runs: list[RunStatus], deadline: float | None = None) -> None:
+    for _ in follow(runs):
+        if os.getppid() != _CALLER:
+            sys.exit(1)
+        if deadline is not None and time.time() >= deadline:
+            unended = [run for run in runs if run.state in (*states.LIVE, states.UNKNOWN) and not run.elsewhere]
+            if unended:
+                raise _TimedOut(f"{len(unended):,} of {text.count(len(runs), 'run')} did not end in time.")
+
+
+def _answer(run: RunStatus, decision: Decision | None = None, notes: Sequence[str] = (), exists: bool = True) -> Json:
+    """The handle is what a later call needs to find the run again."""
+    handle = run if run.elsewhere else {key: getattr(run, key) for key in ("id", "results_dir", "state", "tunnel")}
+    action, own = (decision.action, decision.notes) if decision else (None, ())
+    return {**as_json(run), "action": action, "notes": [*own, *notes], "handle": handle if exists else None}

@@ -1,0 +1,1 @@
+"""A file for each command, with `make_parser()` and `main(argv)`."""

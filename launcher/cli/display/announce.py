@@ -1,0 +1,84 @@
+"""What a launching command says it has done, or in a dry run would do."""
+
+import argparse
+from collections import Counter, defaultdict
+from typing import TextIO
+
+from launcher.cli.display import text
+from launcher.cli.outcome import as_json, output, print_json
+from launcher.control.projection import Projection
+from launcher.executors import registry
+from launcher.host import decision as actions
+from launcher.host.decision import Decision
+from launcher.runs import states
+from launcher.runs.cost import money
+
+_ACTIONS = {
+    actions.START: "to start", actions.CONTINUE: "to continue", actions.RERUN: "to start afresh",
+    actions.SKIP: "skipped (completed)", actions.ADOPT: "adopted (complete on disk or in the store)",
+    actions.LIVE: "left alone (already live)", actions.UNKNOWN: "left alone (state unknown)",
+}  # fmt: skip
+
+
+def _counts(decisions: list[Decision]) -> str:
+    counts = Counter(decision.action for decision in decisions)
+    return ", ".join(f"{counts[action]:,} {words}" for action, words in _ACTIONS.items() if counts[action])
+
+
+def announce(decisions: list[Decision], out: TextIO) -> None:
+    folders = {text.place(decision.status, decision.status.results_dir) for decision in decisions}
+    where = (
+        text.place(decisions[0].status, decisions[0].status.dir) if len(decisions) == 1 else ", ".join(sorted(folders))
+    )
+    print(f"{text.count(len(decisions), 'run')} in {where}: {_counts(decisions)}.", file=out)
+    _print_notes(decisions, out)
+    sent = [decision.status for decision in decisions if decision.action in actions.LAUNCHING]
+    jobs = Counter((run.executor, run.job_id.partition("_")[0]) for run in sent if run.job_id)
+    for (executor, job), number in jobs.items():
+        noun = registry.executor(executor).traits.job_noun
+        print(f"Submitted {noun} {job}{f' ({number} runs)' if number > 1 else ''}.", file=out)
+    if held := sum(bool(run.awaited_sweep) for run in sent):
+        print(
+            f"The site's submit limit holds back {text.count(held, 'run')}; the others send them as they end.", file=out
+        )
+    for detail, number in Counter(run.detail for run in sent if run.state == states.INTERRUPTED).items():
+        print(f"{text.count(number, 'run')} {detail}. The same command sends what is missing.", file=out)
+    out.flush()
+
+
+def _print_notes(decisions: list[Decision], out: TextIO) -> None:
+    concerned = defaultdict(list)
+    for decision in decisions:
+        unknown = [decision.status.detail] if decision.action == actions.UNKNOWN else []
+        for note in (*decision.notes, *unknown):
+            concerned[note].append(decision.status.id)
+    for note, ids in concerned.items():
+        print(f"note: {ids[0] if len(ids) == 1 else text.count(len(ids), 'run')}: {note}.", file=out)
+
+
+def show_dry_run(decisions: list[Decision], scripts: list[str], flags: argparse.Namespace) -> None:
+    out = output(flags)
+    if flags.json:
+        print_json({**as_json(decision.status), "action": decision.action} for decision in decisions)
+    else:
+        for decision in decisions:
+            out.write(f"{decision.action:<9}{decision.status.id}\n    {text.shell_line(decision.status.command)}\n")
+    for script in scripts:
+        print(f"\n{script}", file=out)
+    _print_notes(decisions, out)
+    print(f"Dry run of {text.count(len(decisions), 'run')}: {_counts(decisions)}. Nothing was written.", file=out)
+
+
+def show_projection(projection: Projection, out: TextIO) -> None:
+    if projection.basis:
+        price = (
+            "an unknown cost (no hardware.price_per_hour)"
+            if projection.cost is None
+            else f"a cost of {money(projection.cost)}"
+        )
+        work = f"{projection.hours:,.2f} hours of runs in {text.count(projection.slices, 'time slice')}"
+        rest = f" Not counted: {text.count(projection.unknown, 'run')} with neither." if projection.unknown else ""
+        print(f"From {projection.basis}: {'at most ' * (not projection.measured)}{work}, at {price}.{rest}", file=out)
+    if projection.too_few_retries:
+        runs = text.count(projection.too_few_retries, "run")
+        print(f"note: {runs} would need more slices than job.retries.timeout allows.", file=out)

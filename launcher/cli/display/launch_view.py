@@ -1,0 +1,73 @@
+"""Show a launch as it goes: what it found and did, and then its runs."""
+
+import argparse
+import sys
+import time
+from typing import TextIO
+
+from launcher.base.process import counted_interrupts
+from launcher.cli.display.announce import announce, show_dry_run, show_projection
+from launcher.cli.display.summary import print_summary
+from launcher.cli.display.views import view
+from launcher.cli.outcome import output
+from launcher.control import query
+from launcher.control.follow import follow, hurry
+from launcher.control.launch import Launched
+from launcher.executors import registry
+from launcher.host import decision as actions
+from launcher.runs import states
+from launcher.runs.status import RunStatus
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, once the runs have been stopped."""
+
+    def __init__(self, runs: list[RunStatus]) -> None:
+        self.runs = runs
+
+
+def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, stream: bool = False) -> list[RunStatus]:
+    """Follows the runs if the flags or their executor call for that. Returns them as they then stand."""
+    checked, runs, out, began = launched.checked, launched.runs, output(flags), time.monotonic()
+    for note in checked.notes:
+        print(f"note: {note}", file=out)
+    if flags.dry_run:
+        scripts = [each.text for batch in checked.batches for each in batch.rendered.submissions if each.text]
+        show_dry_run(launched.decisions, scripts, flags)
+        show_projection(checked.projection, out)
+        return []
+    with counted_interrupts(hurry) as interrupts:
+        interrupts += [0] * launched.interrupts
+        ours = [index for index, decision in enumerate(launched.decisions) if decision.action in actions.LAUNCHING]
+        announce(launched.decisions, out)
+        live = [run for run in runs if run.state in states.LIVE and not run.elsewhere]
+        traits = [registry.executor(name).traits for name in {spec.cluster.executor for spec in checked.runs}]
+        detach = flags.detach or (all(each.is_scheduler for each in traits) and not flags.wait)
+        if not live:
+            unconfirmed = "No run is known to be queued. Look with `launcher status`; repeating the command is safe."
+            print(unconfirmed if ours else "Nothing to start.", file=out)
+        elif detach and not (wait or launched.is_awaited or interrupts):
+            print("Follow with `launcher status`, `launcher wait` or `launcher logs -f RUN`.", file=out)
+        else:
+            is_serial = all(registry.executor(run.executor or registry.DEFAULT).traits.is_serial for run in live)
+            _follow(runs, ours, interrupts, out, stream or is_serial)
+            print_summary(runs, time.monotonic() - began, out)
+    if interrupts:
+        raise Interrupted(runs)
+    return runs
+
+
+def _follow(runs: list[RunStatus], ours: list[int], interrupts: list[int], out: TextIO, stream: bool) -> None:
+    handled = 0
+    with view(runs, out, stream=stream) as update:
+        for changed in follow(runs):
+            update(changed)
+            if len(interrupts) > handled:
+                handled = len(interrupts)
+                query.cancel([runs[index] for index in ours], at_once=handled > 1)
+                if any(runs[index].state in states.LIVE for index in ours):
+                    gently = "Stopping: runs get their grace to save. Ctrl-C again kills them at once."
+                    print("\nKilling." if handled > 1 else f"\n{gently}", file=sys.stderr, flush=True)
+            # Runs that another command started are not ours to stop.
+            if handled > 2 or (handled and not any(runs[index].state in states.LIVE for index in ours)):
+                break

@@ -1,0 +1,158 @@
+"""Show runs while they are followed: as a live table, as plain lines, or as their own output."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from launcher.cli.display import text
+from launcher.cli.display.run_counts import Census
+from launcher.control import query
+from launcher.host.query import LOG_CHUNK
+from launcher.runs import states
+from launcher.runs.status import RunStatus
+
+Update = Callable[[list[int]], None]  # takes the indices of the runs that changed
+_REDRAW_S, _SLOWEST_REDRAW_S = 1.0, 5.0
+_SHARE = 1 / 400  # of a core, for drawing
+_PROGRESS_LINE_S = 60.0
+
+
+class LogStream:
+    """Copies a run's logs, attempt after attempt, as they grow."""
+
+    def __init__(self, attempt: int, out: TextIO) -> None:
+        self._attempt, self._offset, self._out = max(1, attempt), 0, out
+        self._at_line_start = True
+
+    def copy(self, run: RunStatus) -> None:
+        while self._attempt <= run.attempt_count:
+            try:
+                data = query.read_log(run, self._attempt, self._offset)
+            except OSError:
+                if run.state in (*states.LIVE, states.UNKNOWN):
+                    return  # the next call goes on from here
+                raise
+            self._offset += len(data)
+            if data:
+                self._write(data)
+            if len(data) < LOG_CHUNK:
+                if self._attempt == run.attempt_count:
+                    break
+                self._attempt, self._offset = self._attempt + 1, 0
+
+    def end_line(self) -> None:
+        if not self._at_line_start:
+            self._write(b"\n")
+
+    def _write(self, data: bytes) -> None:
+        self._at_line_start = data.endswith(b"\n")
+        self._out.flush()
+        self._out.buffer.write(data)
+        self._out.buffer.flush()
+
+
+@contextlib.contextmanager
+def view(runs: list[RunStatus], out: TextIO, *, stream: bool) -> Iterator[Update]:
+    if stream:
+        yield _streamed(runs, out)
+    elif text.is_terminal(out):
+        with _live_table(runs, out) as update:
+            yield update
+    else:
+        yield _plain_lines(runs, out)
+
+
+def _event(run: RunStatus) -> str:
+    words = [run.id, text.state_of(run)]
+    if run.state == states.RUNNING:
+        words.append(f"on GPU {','.join(run.devices)}" if run.devices else "")
+        words.append(f"(attempt {run.attempt_count})" if run.attempt_count > 1 else "")
+    elif (seconds := text.elapsed(run)) is not None:
+        words += [f"after {text.duration(seconds)}", text.metrics_of(run)]
+    return " ".join(filter(None, [time.strftime("%H:%M:%S"), *words, run.detail and f"({run.detail})"]))
+
+
+def _announcer(runs: list[RunStatus], out: TextIO) -> Callable[[RunStatus], None]:
+    said = {run.dir: (run.state, run.attempt_count, run.detail) for run in runs}
+
+    def announce(run: RunStatus) -> None:
+        news = (run.state, run.attempt_count, run.detail)
+        # Runs that are dropped from the queue by the thousand are counted in the summary instead.
+        if said[run.dir] != news and (run.state in (*states.LIVE, states.UNKNOWN) or run.started):
+            print(_event(run), file=out, flush=True)
+        said[run.dir] = news
+
+    return announce
+
+
+def _plain_lines(runs: list[RunStatus], out: TextIO) -> Update:
+    announce = _announcer(runs, out)
+    census, reported = Census(runs), time.monotonic()
+
+    def update(changed: list[int]) -> None:
+        nonlocal reported
+        census.note(changed)
+        for index in changed:
+            announce(runs[index])
+        if time.monotonic() - reported > _PROGRESS_LINE_S:
+            reported = time.monotonic()
+            for run in census.running():
+                if run.metrics:
+                    print(f"{time.strftime('%H:%M:%S')} {run.id} {text.metrics_of(run)}", file=out)
+            print(f"{time.strftime('%H:%M:%S')} {census.progress()}", file=out, flush=True)
+
+    return update
+
+
+def _streamed(runs: list[RunStatus], out: TextIO) -> Update:
+    announce = _announcer(runs, out)
+    first = [run.attempt_count + (run.state != states.RUNNING) for run in runs]
+    streams = {index: LogStream(first[index], out) for index, run in enumerate(runs) if run.state == states.RUNNING}
+
+    def update(changed: list[int]) -> None:
+        for index in sorted({*streams, *changed}):
+            run = runs[index]
+            if index not in streams and run.attempt_count >= first[index]:
+                streams[index] = LogStream(first[index], out)
+                if len(runs) > 1:
+                    print(text.paint(f"== {run.id}", "heading", out), file=out)
+            if index in streams:
+                streams[index].copy(run)
+                if run.state not in (*states.LIVE, states.UNKNOWN):
+                    streams.pop(index).end_line()
+            elif run.state == states.PENDING:
+                announce(run)
+
+    return update
+
+
+@contextlib.contextmanager
+def _live_table(runs: list[RunStatus], out: TextIO) -> Iterator[Update]:
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    census, due = Census(runs), 0.0
+
+    def update(changed: list[int]) -> None:
+        nonlocal due
+        census.note(changed)
+        if time.monotonic() < due:
+            return
+        cpu = time.process_time()
+        room = max(3, shutil.get_terminal_size().lines - 6)
+        lines = text.run_table(census.most_telling(room), out, fit=True)
+        if len(runs) > room:
+            lines.append(f"and {len(runs) - room:,} more")
+        done = len(runs) - census.count(*states.LIVE)
+        footer = Table.grid(padding=(0, 1))
+        footer.add_row(ProgressBar(len(runs), done, width=16), f"{done:,}/{len(runs):,}", census.progress())
+        live.update(Group(Text.from_ansi("\n".join(lines), no_wrap=True), footer), refresh=True)
+        due = time.monotonic() + min(_SLOWEST_REDRAW_S, max(_REDRAW_S, (time.process_time() - cpu) / _SHARE))
+
+    with Live(console=Console(file=out), auto_refresh=False, transient=True) as live:
+        yield update

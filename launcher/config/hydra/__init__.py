@@ -1,0 +1,1 @@
+"""Composition with Hydra, its overrides and flags, and the keys of its plugins."""

@@ -1,0 +1,1 @@
+"""Data mixtures as written, and as drawn."""

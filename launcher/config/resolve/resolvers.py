@@ -1,0 +1,85 @@
+"""The `${name:...}` forms that need no more of a point than its keys."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from launcher.base.problems import did_you_mean
+from launcher.base.secrets import is_secret
+from launcher.config.resolve.context import Context
+from launcher.config.values import MISSING, Tree, plain
+from launcher.runs.spec import RUN_VALUES
+
+
+class Unresolved(Exception):
+    """Without a message, the cause is reported at another key."""
+
+
+def exposed(secret: str) -> Unresolved:
+    fix = f"Add {secret} to cluster.env_vars, and read it from the environment in the job."
+    return Unresolved(f"{secret} is a secret, and here it would be written to files and command lines. {fix}")
+
+
+def check_run_values(text: str) -> None:
+    """For text that is otherwise left to the job."""
+    for name in re.findall(r"\$\{run:([^${}]*)\}", text):
+        run_value(name)
+
+
+def run_value(name: str) -> str:
+    if variable := re.fullmatch(r"env\.([A-Za-z_]\w*)", name, re.ASCII):
+        if is_secret(variable[1]):
+            raise exposed(variable[1])
+    elif name not in RUN_VALUES and not name.startswith("input."):  # the planner knows the inputs' names
+        hint = did_you_mean(name, RUN_VALUES) or f" There are {', '.join(RUN_VALUES)}, input.NAME and env.NAME."
+        hint = f" Did you mean input.{name[7:]}?" if name.startswith("inputs.") else hint
+        raise Unresolved(f"${{run:{name}}} is not a run value.{hint}")
+    return f"${{run:{name}}}"
+
+
+def hydra_value(key: str, context: Context) -> Any:
+    value = OmegaConf.select(context.hydra, key, default=MISSING)
+    if value == MISSING or key.startswith(("job.override_dirname", "overrides", "run.", "sweep.")):
+        raise Unresolved(f"${{hydra:{key}}} has no value here. Use ${{run:dir}} or ${{run:id}}.")
+    return _container(value)
+
+
+def by_hardware(args: tuple[Any, ...], context: Context, select: Callable[[str], Any], portable: bool) -> Any:
+    if len(args) != 1 or not isinstance(args[0], dict):
+        raise Unresolved("by_hardware takes one map. Write ${by_hardware:{a100:64,t4:8,default:16}}.")
+    values = {str(name): value for name, value in args[0].items()}
+    known = [*context.presets(), "default"]
+    for name in values:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" There are {', '.join(known)}."
+            raise Unresolved(f"by_hardware names {name}, which is no preset in conf/hardware.{hint}")
+    preset = select("hardware.preset")
+    if portable or preset == "${hardware.preset}":  # the latter when a config is only shown
+        return f"${{by_hardware:{json.dumps(values, sort_keys=True, separators=(',', ':'), default=str)}}}"
+    if str(preset) not in values and "default" not in values:
+        raise Unresolved(f"by_hardware has no value for {preset or 'this machine'}. Add default:VALUE.")
+    return values.get(str(preset), values.get("default"))
+
+
+def by_omegaconf(name: str, args: tuple[Any, ...], context: Context, tree: Tree) -> Any:
+    if not OmegaConf.has_resolver(name):
+        known = ("run", "mixture", "by_hardware", "tuned", "oc.env", "oc.select", "oc.decode", "now", "hydra")
+        hint = did_you_mean(name, known) or " If the job resolves it, write \\${ to pass it on."
+        raise Unresolved(f"${{{name}:...}} is not a known resolver.{hint}")
+    call = f"${{{name}:{','.join(f'${{_args.{index}}}' for index in range(len(args)))}}}"
+    memo = repr((name, args))
+    if memo in context.results:
+        return context.results[memo]
+    pure = name in ("oc.decode", "oc.create", "python_version") and "${" not in memo
+    config = OmegaConf.create({**({} if pure else plain(tree)), "_args": list(args), "_call": call})
+    value = _container(config["_call"])
+    if pure:
+        context.results[memo] = value
+    return value
+
+
+def _container(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

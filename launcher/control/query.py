@@ -1,0 +1,133 @@
+"""Find, read and cancel runs that have been launched, here or over ssh. Nothing here imports Hydra."""
+
+import fnmatch
+import os
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, Callable, Optional, TypeVar
+
+from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.control import places
+from launcher.control.places import Place
+from launcher.host import query
+from launcher.host.query import Curves, History, Ref
+from launcher.runs import states
+from launcher.runs.spec import RunSpec, Tunnel
+from launcher.runs.status import RunStatus
+from launcher.transport.calls import call
+
+T = TypeVar("T")
+
+
+def select(words: list[str], results_dir: Optional[str] = None) -> list[RunStatus]:
+    """The runs that `words` name, each an experiment, an id, a unique part of one, or a glob. With none, all."""
+    if "" in words:  # such as an unset shell variable, which must not cancel everything
+        raise Refused(Problem("RUNS", "one of the names is empty. Name a run, or give no name to mean all."))
+    runs = [run for place in (places.named(results_dir) if results_dir else places.known()) for run in _list(place)]
+    chosen = {id(run) for word in words for run in _named(word, runs)}
+    return [run for run in runs if id(run) in chosen] if words else runs
+
+
+def select_one(word: Optional[str], results_dir: Optional[str] = None) -> RunStatus:
+    runs = select([word] if word else [], results_dir)
+    if not runs:
+        raise Refused(Problem("RUN", "no runs were launched from this directory. Name a folder with --results-dir."))
+    if len(runs) > 1:
+        raise Refused(Problem(word or "RUN", f"this command takes one run. Name one of: {_some(runs)}"))
+    return runs[0]
+
+
+def refresh(runs: list[RunStatus]) -> list[RunStatus]:
+    fresh = _each(runs, query.statuses, lambda run, error: replace(run, state=states.UNKNOWN, detail=str(error)))
+    return [replace(now, tunnel=run.tunnel) if run.tunnel else now for run, now in zip(runs, fresh)]
+
+
+def cancel(runs: list[RunStatus], *, at_once: bool = False) -> None:
+    """Raises OSError if a machine could not be told, having told the others."""
+    failure = None
+    for tunnel, indices in by_tunnel(runs).items():
+        try:
+            call(tunnel, query.cancel, [_ref(runs[index]) for index in indices], at_once)
+        except OSError as error:
+            failure = OSError(f"its runs were not cancelled: {error}")
+    if failure:
+        raise failure
+
+
+def history(run: RunStatus) -> History:
+    return call(run.tunnel, query.history, _ref(run))
+
+
+def specs(runs: list[RunStatus]) -> list[Optional[RunSpec]]:
+    """Each run as it was last launched, pinned to the folder in which it lies now. None if that cannot be read."""
+    found: list[Optional[RunSpec]] = _each(runs, query.specs, lambda run, error: None)
+    return [spec and replace(spec, tunnel=run.tunnel) for run, spec in zip(runs, found)]
+
+
+def curves(runs: list[RunStatus], names: list[str], points: int) -> list[Curves]:
+    return _each(runs, query.curves, lambda run, error: Curves(problem=str(error)), names, points)
+
+
+def read_log(run: RunStatus, attempt: int, offset: int) -> bytes:
+    return call(run.tunnel, query.read_log, _ref(run), attempt, offset)
+
+
+def log_tails(runs: list[RunStatus]) -> list[str]:
+    return _each(runs, query.log_tails, lambda run, error: "")
+
+
+def by_tunnel(runs: list[RunStatus]) -> dict[Optional[Tunnel], list[int]]:
+    found = defaultdict(list)
+    for index, run in enumerate(runs):
+        found[run.tunnel].append(index)
+    return found
+
+
+def _ref(run: RunStatus) -> Ref:
+    return Ref(run.results_dir, run.id, run.launch, run.attempt_count)
+
+
+def _each(
+    runs: list[RunStatus], function: Callable[..., list[T]], otherwise: Callable[[RunStatus, OSError], T], *more: Any
+) -> list[T]:
+    """One call for each machine."""
+    answers: dict[int, T] = {}
+    for tunnel, indices in by_tunnel(runs).items():
+        try:
+            answers.update(zip(indices, call(tunnel, function, [_ref(runs[index]) for index in indices], *more)))
+        except OSError as error:
+            answers.update({index: otherwise(runs[index], error) for index in indices})
+    return [answers[index] for index in range(len(runs))]
+
+
+def _list(place: Place) -> list[RunStatus]:
+    if not place.tunnel:
+        return query.list_runs(place.results_dir)
+    try:
+        runs = call(place.tunnel, query.list_runs, place.results_dir)
+    except OSError as error:
+        unknown = RunStatus("", place.results_dir, states.UNKNOWN, detail=str(error))
+        runs = [replace(unknown, id=run_id, name=name) for run_id, name in sorted(place.launched.items())]
+    return [replace(run, tunnel=place.tunnel) for run in runs]
+
+
+def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
+    word, path = word.rstrip("/"), os.path.abspath(word)
+    exact = [run for run in runs if word in (run.id, run.job_id) or path == run.dir]
+    found = exact or [run for run in runs if word == run.name or run.id.startswith(word + "/")]
+    found = found or [run for run in runs if run.dir.startswith(path + "/")]
+    if not found and any(character in word for character in "*?["):
+        patterns = (word, f"*/{word}")
+        found = [run for run in runs if any(fnmatch.fnmatchcase(run.id, pattern) for pattern in patterns)]
+    elif not found:
+        found = [run for run in runs if word in run.id]
+        if len(found) > 1:
+            raise Refused(Problem(word, f"is part of {len(found)} ids: {_some(found)}. Use '*{word}*' to mean all."))
+    if not found:
+        hint = did_you_mean(word, {*(run.name for run in runs), *(run.id for run in runs[:500])})
+        raise Refused(Problem(word, f"no such run or experiment.{hint or ' `launcher status` lists them.'}"))
+    return found
+
+
+def _some(runs: list[RunStatus]) -> str:
+    return ", ".join(run.id for run in runs[:6]) + (f" and {len(runs) - 6} more" if len(runs) > 6 else "")

@@ -1,0 +1,219 @@
+"""Compare planned runs with what their results folder already holds."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Callable, Optional
+
+from launcher.base.codec import altered
+from launcher.executors import registry
+from launcher.host import earlier_hashes
+from launcher.host.decision import ADOPT, CONTINUE, LIVE, RERUN, SKIP, START, UNKNOWN, Decision
+from launcher.host.parallel_read import read_each
+from launcher.host.preview import previewed
+from launcher.host.store_state import consult
+from launcher.runs import states
+from launcher.runs.folder import HASH_DIGITS, RECORDS, Attempt, Code, Launch, RunFolder, find_ids, ids_by_hash, new_id
+from launcher.runs.spec import RunSpec
+from launcher.runs.status import BLANK, RunStatus, read_run
+from launcher.worker.command.arguments import leaves
+from launcher.worker.outcome import file_says_complete
+
+_TAKEN = "taken"  # in place of an action: the folder holds a run that got something different
+_OnDisk = Callable[[dict[int, RunSpec]], dict[int, Decision]]
+
+
+def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands: bool = False) -> list[Decision]:
+    """Where a run goes by another hash than its own, its entry in `runs` is replaced with one that has that hash."""
+    stored = functools.cache(ids_by_hash)
+
+    def on_disk(specs: dict[int, RunSpec]) -> dict[int, Decision]:
+        ids = {
+            i: spec.run_name or stored(spec.results_dir, spec.name).get(spec.hash[:HASH_DIGITS])
+            for i, spec in specs.items()
+        }
+        known = [(specs[i], run_id) for i, run_id in ids.items() if run_id]
+        dirs = [f"{spec.results_dir}/{run_id}" for spec, run_id in known]
+        decided = iter(read_each(dirs, lambda index: _decide(*known[index], code, rerun)))
+        return {
+            i: next(decided) if ids[i] else Decision(START, _unlaunched(spec, new_id(spec)))
+            for i, spec in specs.items()
+        }
+
+    found = on_disk(dict(enumerate(runs)))
+    try:
+        _leave_taken_hashes(runs, found, on_disk)
+        _take_earlier_hashes(runs, found, on_disk)
+    except OSError:
+        consult(runs, list(found.values()), rerun)  # it has the better words for a store that cannot be used
+        raise
+    planned = {spec.hash[:HASH_DIGITS] for spec in runs}
+
+    @functools.cache
+    def unfinished(results_dir: str, name: str) -> dict[str, tuple[str, int]]:
+        others = (run_id for digits, run_id in stored(results_dir, name).items() if digits not in planned)
+        return dict(_unfinished_by_identity(results_dir, others))
+
+    decisions = []
+    for spec, decision in zip(runs, found.values()):
+        others = unfinished(spec.results_dir, spec.name) if decision.action == START else None
+        twin = others.get(_without_gpus(spec.identity)) if others else None
+        if twin:
+            note = f"{twin[0]} is unfinished and differs only in its GPUs ({twin[1]}); this one starts from scratch"
+            decision = replace(decision, notes=(note,))
+        decisions.append(decision)
+    decisions = consult(runs, decisions, rerun)
+    return previewed(runs, decisions, code) if with_commands else decisions
+
+
+def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
+    """A run whose hash belongs to one that got something different goes by a spare one."""
+    fresh = {
+        i: spec
+        for i, spec in enumerate(runs)
+        if found[i].action == START and earlier_hashes.may_be_taken_in_store(spec)
+    }
+    taken = [i for i, decision in found.items() if decision.action == _TAKEN]
+    taken += [
+        i
+        for i, record in earlier_hashes.read_from_stores(fresh).items()
+        if earlier_hashes.differs_in_store(runs[i], record)
+    ]
+    while taken:
+        for index in taken:
+            runs[index] = earlier_hashes.under_spare_hash(runs[index])
+        found.update(on_disk({index: runs[index] for index in taken}))
+        taken = [index for index in taken if found[index].action == _TAKEN]
+
+
+def _take_earlier_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
+    """A run that is not stored under its hash goes by its earlier one, if it is stored under that."""
+    unfound = {
+        i: spec for i, spec in enumerate(runs) if spec.earlier_hash and (found[i].action == START or found[i].problem)
+    }
+    if not unfound:
+        return
+    in_store = earlier_hashes.read_from_stores({i: spec for i, spec in unfound.items() if not found[i].problem})
+    earlier = {i: earlier_hashes.under_earlier_hash(spec) for i, spec in unfound.items() if i not in in_store}
+    decisions = on_disk(earlier)
+    in_store = earlier_hashes.read_from_stores({i: spec for i, spec in earlier.items() if decisions[i].action == START})
+    used = {(spec.name, spec.run_name, spec.hash) for spec in runs}
+    for index, spec in earlier.items():
+        decision, record = decisions[index], in_store.get(index)
+        if record and not earlier_hashes.is_proven_in_store(spec, record):
+            decision = replace(decision, notes=(earlier_hashes.UNPROVEN,))
+        is_there = (
+            not earlier_hashes.differs_in_store(spec, record) if record else decision.action not in (START, _TAKEN)
+        )
+        if is_there and (spec.name, spec.run_name, spec.hash) not in used:
+            used.add((spec.name, spec.run_name, spec.hash))
+            runs[index], found[index] = spec, decision
+
+
+def _unlaunched(spec: RunSpec, run_id: str) -> RunStatus:
+    objective = spec.reporting.objective
+    return altered(
+        BLANK, id=run_id, results_dir=spec.results_dir, name=spec.name, executor=spec.cluster.executor,
+        params=spec.program.params, metrics={}, objective=objective.metric if objective else None,
+    )  # fmt: skip
+
+
+def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool) -> Decision:
+    status, launch, attempt = read_run(spec.results_dir, run_id, registry.presence)
+    if status.state == states.UNKNOWN:
+        return Decision(UNKNOWN, status)
+    if status.state == states.PENDING and not status.launch:
+        return _decide_foreign(spec, _unlaunched(spec, run_id), rerun)
+    changes = list(earlier_hashes.differences(spec, launch, status.state == states.COMPLETED)) if launch else []
+    if changes and not spec.run_name:
+        return Decision(_TAKEN, status)
+    if status.state in states.LIVE and rerun:
+        return Decision(LIVE, status, problem=("--rerun", f"{run_id} is {status.state}. Cancel it first."))
+    if rerun:
+        return Decision(RERUN, status)
+    if launch and (changes or launch.run["hash"] != spec.hash):
+        listed = "; ".join(list(_differences(launch.run["identity"], spec.identity)) or changes)
+        fix = "Choose another run_name, or add --rerun to set the old run aside."
+        return Decision(SKIP, status, problem=("run_name", f"{run_id} holds a different run ({listed}). {fix}"))
+    if status.state in states.LIVE:
+        return Decision(LIVE, status)
+    notes = tuple(_changes(spec, code, launch, attempt)) if launch and status.attempt_count else ()
+    return Decision(
+        SKIP if status.state == states.COMPLETED else CONTINUE,
+        status,
+        notes,
+        generation=launch.generation if launch else 1,
+    )
+
+
+def _decide_foreign(spec: RunSpec, status: RunStatus, rerun: bool) -> Decision:
+    """A folder that we have no record of: missing, or left by whatever ran the job before us."""
+    problem = _nesting(spec.results_dir, status.id)
+    if problem:
+        return Decision(START, status, problem=("run_name", f"{problem}. Choose another name."))
+    if rerun and os.path.isdir(status.dir):
+        return Decision(RERUN, status)
+    when = spec.reporting.complete_when
+    if when and file_says_complete(when, status.dir):
+        return Decision(ADOPT, replace(status, state=states.COMPLETED, detail="adopted"))
+    return Decision(START, status)
+
+
+def _nesting(results_dir: str, run_id: str) -> Optional[str]:
+    parent = run_id
+    while parent:
+        path = f"{results_dir}/{parent}"
+        if os.path.lexists(path) and not os.path.isdir(path):
+            return f"{path} is a file"
+        if os.path.exists(f"{path}/{RECORDS}/launch-1.json"):
+            return f"{run_id} would lie inside the run {parent}"
+        parent = os.path.dirname(parent)
+    inner = next(find_ids(results_dir, run_id + "/"), None)
+    return f"{run_id} already holds the run {inner}" if inner else None
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    before, after = ({key: json.dumps(value) for key, value in leaves(identity)} for identity in (old, new))
+    for key in sorted({*before, *after}):
+        if before.get(key) != after.get(key):
+            yield f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
+
+
+def _changes(spec: RunSpec, code: Optional[Code], launch: Launch, attempt: Optional[Attempt]) -> Iterator[str]:
+    if spec.included_files and not earlier_hashes.is_proven(spec, launch):
+        yield earlier_hashes.UNPROVEN
+    if code and launch.code and _code_differs(launch.code, code):
+        moved = launch.code.commit and code.commit and launch.code.commit != code.commit
+        commits = f" (commit {launch.code.commit!s:.8} -> {code.commit!s:.8})" if moved else ""
+        yield f"the code has changed since the last attempt{commits}"
+    before = {mount["target"]: mount["source"] for mount in launch.run["environment"]["mounts"]}
+    for mount in spec.environment.mounts:
+        if before.get(mount.target, mount.source) != mount.source:
+            yield f"{mount.target} was {before[mount.target]} at the last attempt, and is now {mount.source}"
+    old, new = launch.run["resources"], spec.resources
+    was = (old["gpu_name"] or (attempt and attempt.gpu_name) or "a GPU") if old["gpus"] else "no GPU"
+    if bool(old["gpus"]) != bool(new.gpus) or (old["gpu_name"] and new.gpu_name and old["gpu_name"] != new.gpu_name):
+        now = (new.gpu_name or "a GPU") if new.gpus else "no GPU"
+        yield f"the hardware was {was} at the last attempt, and is now {now}"
+
+
+def _code_differs(old: Code, new: Code) -> bool:
+    if old.snapshot and new.snapshot:
+        return os.path.basename(old.snapshot) != os.path.basename(new.snapshot)
+    return old.digest != new.digest
+
+
+def _without_gpus(identity: dict[str, Any]) -> str:
+    return json.dumps({key: value for key, value in identity.items() if key != "gpus"}, sort_keys=True)
+
+
+def _unfinished_by_identity(results_dir: str, ids: Iterator[str]) -> Iterator[tuple[str, tuple[str, int]]]:
+    for run_id in ids:
+        folder = RunFolder(f"{results_dir}/{run_id}")
+        if not os.path.exists(folder.own("completed")):
+            listing = folder.look()
+            launch = folder.launch(listing.launch) if listing.attempt else None
+            if launch:
+                yield _without_gpus(launch.run["identity"]), (run_id, launch.run["identity"].get("gpus", 1))

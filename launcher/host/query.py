@@ -1,0 +1,151 @@
+"""Read and cancel runs on the machine that holds their folders."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Optional
+
+from launcher.base import process
+from launcher.executors import registry
+from launcher.host.advance import advance
+from launcher.host.parallel_read import read_each
+from launcher.runs import states
+from launcher.runs.folder import Attempt, Launch, RunFolder, find_ids
+from launcher.runs.spec import RunSpec, Storage
+from launcher.runs.status import RunStatus, read_status
+from launcher.runs.sweep import SweepFolder
+from launcher.worker.log import read_tail
+from launcher.worker.metrics.curves import Curve, of_folder
+from launcher.worker.processes.tree import kill_orphans, kill_survivors
+
+LOG_CHUNK = 4 << 20
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A run, and how far it had got when it was last seen."""
+
+    results_dir: str
+    id: str
+    launch: int
+    attempt: int
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(f"{self.results_dir}/{self.id}")
+
+
+@dataclass(frozen=True)
+class History:
+    launches: list[Launch]
+    attempts: list[Attempt]
+
+
+@dataclass(frozen=True)
+class Curves:
+    curves: list[Curve] = field(default_factory=list)
+    problem: Optional[str] = None
+    in_store: Optional[str] = None  # where to look instead, below storage.uri
+    storage: Storage = field(default_factory=Storage)
+
+
+def list_runs(results_dir: str) -> list[RunStatus]:
+    ids = list(find_ids(results_dir))
+    dirs = [f"{results_dir}/{run_id}" for run_id in ids]
+    return read_each(dirs, lambda index: read_status(results_dir, ids[index], registry.presence))
+
+
+def statuses(refs: list[Ref]) -> list[RunStatus]:
+    fresh = (read_status(ref.results_dir, ref.id, registry.presence) for ref in refs)
+    return [
+        replace(run, state=states.CANCELLED, detail="its folder is gone")
+        if run.state == states.PENDING and not run.launch
+        else run
+        for run in fresh
+    ]
+
+
+def cancel(refs: list[Ref], at_once: bool) -> None:
+    runs = statuses(refs)
+    # Pending runs first, or they would start on the devices that the others free.
+    for run in sorted(runs, key=lambda run: run.state != states.PENDING):
+        folder = RunFolder(run.dir)
+        if run.state in (*states.LIVE, states.UNKNOWN) and os.path.isdir(run.dir):
+            folder.mark(run.launch, "cancel")
+            if at_once:
+                folder.mark(run.launch, "kill")
+        else:
+            kill_lost(run)
+    # A running job is left to its worker: a scheduler's own grace may be shorter than the job's.
+    ended = (states.PENDING, states.UNKNOWN, states.RUNNING) if at_once else (states.PENDING,)
+    for name in {run.executor for run in runs if run.executor}:
+        registry.executor(name).cancel([run for run in runs if run.executor == name and run.state in ended])
+
+
+def advance_sweep(results_dir: str, token: str) -> None:
+    advance(SweepFolder(results_dir, token))
+
+
+def kill_lost(run: RunStatus) -> None:
+    """End the processes of an attempt whose worker died without anyone recording it."""
+    folder = RunFolder(run.dir)
+    attempt = folder.attempt(run.attempt_count)
+    unsettled = attempt and attempt.state == states.RUNNING
+    if attempt and unsettled and not process.is_alive(attempt.worker, folder.of_attempt(attempt.number)):
+        kill_survivors(attempt.worker)
+    elif run.attempt_count and not attempt:
+        kill_orphans(run.dir)
+
+
+def history(ref: Ref) -> History:
+    launches = filter(None, map(ref.folder.launch, range(1, ref.launch + 1)))
+    return History(list(launches), ref.folder.attempts(ref.attempt))
+
+
+def specs(refs: list[Ref]) -> list[Optional[RunSpec]]:
+    launches = ((ref, ref.folder.launch(ref.launch)) for ref in refs)
+    return [
+        replace(launch.spec(), results_dir=ref.results_dir, run_name=ref.id) if launch else None
+        for ref, launch in launches
+    ]
+
+
+def curves(refs: list[Ref], names: list[str], points: int) -> list[Curves]:
+    answers = []
+    for ref in refs:
+        try:
+            answers.append(_curves(ref, names, points))
+        except OSError as error:
+            answers.append(Curves(problem=str(error)))
+    return answers
+
+
+def _curves(ref: Ref, names: list[str], points: int) -> Curves:
+    launch = ref.folder.launch(ref.launch)
+    if not launch:
+        return Curves()
+    spec = launch.spec()
+    found = of_folder(ref.folder, spec.reporting, names, points)
+    # A run that was completed elsewhere has no history here, or only the start of one.
+    if not spec.storage.uri or (launch.adopted is None and (found or not ref.folder.look().completed)):
+        return Curves(found)
+    from launcher.storage.stored_runs import run_key
+    from launcher.storage.stores import open_store
+    from launcher.worker.metrics import stored_curves
+
+    prefix = f"{run_key(spec)}/{launch.generation}"
+    if "://" in spec.storage.uri:  # the credentials are with whoever asks
+        return Curves(found, None, prefix, spec.storage)
+    return Curves(stored_curves.read(open_store(spec.storage.uri), prefix, names, points) or found)
+
+
+def read_log(ref: Ref, attempt: int, offset: int) -> bytes:
+    try:
+        with open(ref.folder.of_attempt(attempt, "log"), "rb") as file:
+            file.seek(offset)
+            return file.read(LOG_CHUNK)
+    except FileNotFoundError:
+        return b""
+
+
+def log_tails(refs: list[Ref]) -> list[str]:
+    return [read_tail(ref.folder.of_attempt(ref.attempt, "log"), 8192) for ref in refs]

@@ -1,0 +1,122 @@
+"""Let the store have its say: completed there is skipped, a fresh heartbeat is live, and unreachable is refused."""
+
+import functools
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Optional
+
+from launcher.base.problems import Problem, Refused
+from launcher.host.backfill import is_behind
+from launcher.host.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, START, Decision
+from launcher.host.reread import asks_for_more
+from launcher.runs import states
+from launcher.runs.folder import RunFolder
+from launcher.runs.spec import RunSpec
+from launcher.storage import stored_runs
+from launcher.storage.stores import open_store
+from launcher.storage.stores.protocol import Store
+from launcher.worker.resume import newest_checkpoint
+from launcher.worker.starting_point import NOTHING_TO_RESUME, endpoint_for
+
+_THREADS = 8
+
+
+def consult(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list[Decision]:
+    """Raises Refused if a store cannot be used."""
+    opened = functools.cache(open_store)
+    asked = [i for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING]
+    stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}
+    decisions, behind = list(decisions), set()
+    for i, (spec, decision) in enumerate(zip(runs, decisions)):
+        if decision.action != SKIP or decision.problem:
+            continue
+        if reread := asks_for_more(spec, decision.status):
+            decisions[i] = replace(decision, reread=True)
+        is_ours = decision.status.detail != "adopted"
+        if spec.storage.uri and ((reread and is_ours) or is_behind(spec, decision.status)):
+            decisions[i] = replace(decisions[i], backfill=True)
+            behind.add(opened(spec.storage.uri, spec.storage.endpoint_url))
+    if asked or behind:
+        from concurrent.futures import ThreadPoolExecutor
+
+        try:
+            for store in {*stores.values(), *behind}:
+                store.check(write=True)
+            known = {pair: set(pair[0].children(pair[1])) for pair in {(stores[i], runs[i].name) for i in asked}}
+            there = [
+                i for i in asked if stored_runs.run_key(runs[i]).rpartition("/")[2] in known[stores[i], runs[i].name]
+            ]
+            with ThreadPoolExecutor(_THREADS) as threads:
+                for i, decision in zip(
+                    there, threads.map(lambda i: _ask(stores[i], runs[i], decisions[i], rerun), there)
+                ):
+                    decisions[i] = decision
+        except OSError as error:
+            raise Refused(Problem("storage.uri", f"{str(error).rstrip('.')}.")) from None
+    shared = Counter((stores[i].uri, stored_runs.run_key(runs[i])) for i in asked)
+    for index, (spec, decision) in enumerate(zip(runs, decisions)):
+        if index in stores and shared[stores[index].uri, stored_runs.run_key(spec)] > 1:
+            message = (
+                "runs that differ only in this would share one place in the store. Add job.identity.include=[run_name]."
+            )
+            decisions[index] = replace(decision, problem=("run_name", message))
+        elif spec.storage.resume == "required" and _starts_from_nothing(spec, decision, stores.get(index)):
+            decisions[index] = replace(decision, problem=("storage.resume", f"{NOTHING_TO_RESUME}."))
+    return decisions
+
+
+def source_problems(runs: list[RunSpec], decisions: list[Decision]) -> Iterator[Problem]:
+    verdicts: dict[tuple[str, Optional[str]], Optional[str]] = {}
+    for index, (spec, decision) in enumerate(zip(runs, decisions)):
+        sources = {f"job.inputs.{name}": uri for name, uri in spec.files.inputs.items()}
+        for key, uri in {**sources, "job.init_from": spec.files.init_from or ""}.items():
+            if "://" in uri and decision.action in LAUNCHING:
+                from launcher.storage.inputs.fetching import check_source
+
+                source = uri, endpoint_for(spec, uri)
+                if source not in verdicts:
+                    verdicts[source] = check_source(*source)
+                yield from (Problem(key, message, index) for message in [verdicts[source]] if message)
+
+
+def _ask(store: Store, spec: RunSpec, decision: Decision, rerun: bool) -> Decision:
+    key, status = stored_runs.run_key(spec), decision.status
+    generation = stored_runs.newest_generation(store, key)
+    stored = stored_runs.read_stored(store, key, generation)
+    if stored is None:
+        return replace(decision, generation=max(decision.generation, generation + rerun))
+    folder = RunFolder(status.dir)
+    ended = [attempt.worker for attempt in folder.attempts(status.attempt_count)]
+    if stored.is_live(ended) and not spec.storage.take_over:
+        host, age = stored.worker.host, max(0.0, time.time() - stored.heartbeat)
+        detail = f"on {host}, heard from {age:.0f} s ago"
+        fix = f"If {host} is gone, add storage.take_over=true, or wait {stored.fresh_for_s - age:.0f} s"
+        live = replace(status, state=states.RUNNING, cause=None, detail=detail, metrics=stored.metrics, elsewhere=True)
+        problem = ("--rerun", f"{status.id} is running {detail}. {fix}.") if rerun else None
+        return Decision(LIVE, live, (f"it is running {detail}. {fix}",), problem)
+    if rerun:
+        return replace(decision, generation=generation + 1)
+    if decision.generation > generation:  # a --rerun of ours that has not reached the store yet
+        return decision
+    if stored.state == states.COMPLETED:
+        done = replace(status, state=states.COMPLETED, cause=None, detail="adopted", metrics=stored.metrics)
+        return Decision(ADOPT, done, generation=generation)
+    if status.launch and decision.generation < generation:
+        note = "it was started afresh elsewhere, and goes on from the store"
+        return Decision(RERUN, status, (note,), generation=generation)
+    return replace(decision, action=CONTINUE if decision.action == START else decision.action, generation=generation)
+
+
+def _starts_from_nothing(spec: RunSpec, decision: Decision, store: Optional[Store]) -> bool:
+    from launcher.storage.checkpoints.stored_checkpoints import list_checkpoints
+
+    folder = RunFolder(decision.status.dir)
+    if decision.action not in LAUNCHING or spec.files.init_from:
+        return False
+    if decision.action != RERUN and (newest_checkpoint(spec, folder)[0] or os.path.isdir(folder.own("kept"))):
+        return False
+    prefix = f"{stored_runs.run_key(spec)}/{decision.generation}/checkpoints"
+    return not (store and any(stored.complete for stored in list_checkpoints(store, prefix)))

@@ -1,0 +1,1 @@
+"""Refusals that span a run's sections."""

@@ -1,0 +1,1 @@
+"""Getting a bare machine ready for a job."""

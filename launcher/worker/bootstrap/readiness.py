@@ -1,0 +1,81 @@
+"""Get a bare machine ready for a job: its source, and its requirements."""
+
+import os
+from dataclasses import replace
+from typing import Callable
+
+from launcher.base.tool_cache import is_built
+from launcher.runs.spec import Mount, RunSpec
+
+
+def made_ready(spec: RunSpec, say: Callable[[str], None]) -> RunSpec:
+    """Raises OSError, with the last lines of the tool that failed."""
+    if spec.source:
+        from launcher.transport import git
+
+        url, commit = spec.source.url, spec.source.commit
+        say(f"{'using' if is_built(git.checkout_path(url, commit)) else 'fetching'} {url} at {commit[:12]}")
+        spec = _in_checkout(spec, git.check_out(url, commit))
+    if spec.requirements:
+        from launcher.worker.bootstrap import venvs
+
+        env, workdir = _variables(spec), spec.program.workdir
+        venv = venvs.find_venv(spec.program.python, spec.requirements, workdir, env)
+        if not is_built(venv.folder):
+            say(f"installing job.requirements into {venv.folder}")
+            venvs.install(venv, spec.requirements, workdir, env)
+        spec = _in_venv(spec, venv.folder)
+    return spec
+
+
+def as_if_ready(spec: RunSpec) -> RunSpec:
+    """What `made_ready` would give. Writes nothing."""
+    if spec.source:
+        from launcher.transport import git
+
+        spec = _in_checkout(spec, git.checkout_path(spec.source.url, spec.source.commit))
+    if spec.requirements:
+        from launcher.worker.bootstrap import venvs
+
+        try:
+            venv = venvs.find_venv(spec.program.python, spec.requirements, spec.program.workdir, _variables(spec))
+        except OSError:
+            return spec  # the interpreter has a check of its own
+        spec = _in_venv(spec, venv.folder)
+    return spec
+
+
+def _in_checkout(spec: RunSpec, folder: str) -> RunSpec:
+    """The plan's paths lie in the launching machine's checkout."""
+    assert spec.source
+    planned, program, given = spec.source.folder, spec.program, spec.environment
+
+    def moved(path: str) -> str:
+        return folder + path[len(planned) :] if f"{path}/".startswith(f"{planned}/") else path
+
+    program = replace(
+        program,
+        workdir=moved(program.workdir),
+        target=tuple(map(moved, program.target)),
+        config_files=tuple(map(moved, program.config_files)),
+    )
+    if spec.container:
+        given = replace(given, mounts=(*given.mounts, Mount(folder, folder)))
+    return replace(spec, program=program, environment=given, source=replace(spec.source, folder=folder))
+
+
+def _in_venv(spec: RunSpec, folder: str) -> RunSpec:
+    """As if activated, for shell scripts and commands."""
+    given = spec.environment
+    active = {"PATH": f"{folder}/bin:{_variables(spec).get('PATH', os.defpath)}", "VIRTUAL_ENV": folder}
+    forwarded = {name: source for name, source in given.forwarded.items() if name not in active}
+    given = replace(given, values={**given.values, **active}, forwarded=forwarded)
+    return replace(spec, program=replace(spec.program, python=f"{folder}/bin/python"), environment=given)
+
+
+def _variables(spec: RunSpec) -> dict[str, str]:
+    """The job's own, so that pip can be set up in job.env."""
+    given = spec.environment
+    fixed = {name: value for name, value in given.values.items() if "${run:" not in value}
+    forwarded = {name: os.environ[source] for name, source in given.forwarded.items() if os.environ.get(source)}
+    return {**os.environ, **fixed, **forwarded}

@@ -1,0 +1,1 @@
+"""What a job is started with: its arguments, variables, config file and folder."""

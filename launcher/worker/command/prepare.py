@@ -1,0 +1,127 @@
+"""Get a job's process ready to start, and read its exit code."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Callable, Optional
+
+from launcher.base.secrets import secret_values
+from launcher.runs.folder import Code
+from launcher.runs.spec import RunSpec
+from launcher.snapshots.relocate import relocated
+from launcher.worker.command.arguments import CONFIG, RANK_EXITS, build_command
+from launcher.worker.command.builtin import bundle_for
+from launcher.worker.command.config_file import config_path, config_text
+from launcher.worker.command.environment import job_variables
+from launcher.worker.command.values import Values, fill, with_node_variables
+from launcher.worker.log import Log, read_tail
+from launcher.worker.outcome import YIELD_EXIT
+from launcher.worker.processes.tree import Box
+
+ORDERS = "task.json"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the executor has given the run."""
+
+    devices: tuple[str, ...] = ()
+    gpu_name: Optional[str] = None
+    variables: dict[str, str] = field(default_factory=dict)
+    threads: Optional[int] = None
+    locks: tuple[int, ...] = ()
+    job_id: Optional[str] = None  # the scheduler's
+    master_addr: str = "127.0.0.1"
+    spread: tuple[str, ...] = ()  # the command that carries out the Orders on each node, or for each rank
+    passed: tuple[str, ...] = ()  # prefixes of the scheduler's variables, which a container is to have too
+    node_cards: tuple[str, ...] = ()  # the GPUs by the node's numbers, where the job's own count from 0
+    # Why the scheduler wants the job to stop, given the signals caught and whether the job has already ended.
+    interruption: Optional[Callable[[set[int], bool], Optional[str]]] = None
+    remarks: tuple[str, ...] = ()  # for the head of the log
+    failure: Optional[str] = None  # why the job must not be started
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the attempt's worker tells the other nodes, in the file ORDERS of the attempt's folder."""
+
+    spec: RunSpec
+    values: dict[str, Any]
+    threads: Optional[int]
+    snapshot: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
+    config: Optional[str] = None
+    box: Optional[Box] = None
+    refusal: Optional[str] = None  # why it cannot be started
+
+
+def as_launched(spec: RunSpec, code: Optional[Code]) -> RunSpec:
+    return relocated(spec, code.snapshot) if code and code.snapshot else spec
+
+
+def describe(
+    spec: RunSpec, values: Values, folder: str, placement: Placement, snapshot: Optional[str] = None
+) -> Prepared:
+    """How the job would be started. Writes nothing."""
+    command = build_command(spec.program, values, folder, spread=bool(placement.spread))
+    config = command.config
+    has_file = config is not None or CONFIG in repr((spec.program, spec.environment.values))
+    values = {**values, "config": config_path(spec.program, folder) if has_file else None}
+    if has_file and config is None:
+        config = config_text(spec.program, fill(spec.program.params, values))
+    inherited = dict(os.environ)
+    changes = {**job_variables(spec, values, placement.threads, inherited), **placement.variables}
+    bundle = bundle_for(spec, install=False)
+    if bundle:
+        before = changes.get("PYTHONPATH", None if spec.container else inherited.get("PYTHONPATH"))
+        changes["PYTHONPATH"] = f"{bundle}:{before}" if before else bundle
+    if not spec.container:
+        env = {name: value for name, value in {**inherited, **changes}.items() if value is not None}
+        return Prepared(command.argv, env, spec.program.workdir, config)
+    from launcher.worker.containers import binds, enclosure, runtimes
+
+    runtime, name = spec.container.runtime, enclosure.name_for(folder)
+    fetched = [path for key, path in values.items() if path and key.startswith(("input.", "resume_from"))]
+    mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [bundle]), *fetched])
+    variables = enclosure.variables_inside(spec, values["dir"], changes, inherited, placement.passed)
+    argv, env = enclosure.enclose(spec, name, command.argv, variables, mounts, inherited, placement.node_cards)
+    return Prepared(argv, env, values["dir"], config, Box(runtime, name), runtimes.refusal(runtime, mounts))
+
+
+def prepare(
+    spec: RunSpec, values: Values, folder: str, placement: Placement, log: Log, snapshot: Optional[str] = None
+) -> Prepared:
+    """`folder` takes the job's config file."""
+    job = describe(with_node_variables(spec), values, folder, placement, snapshot)
+    if job.refusal:
+        raise ValueError(job.refusal)
+    bundle_for(spec, install=True)
+    if job.config is not None:
+        with open(config_path(spec.program, folder), "w", encoding="utf-8") as file:
+            file.write(job.config)
+    if job.box:
+        from launcher.worker.containers.enclosure import home_in
+
+        os.makedirs(home_in(values["dir"]), exist_ok=True)
+    log.hide([*secret_values(os.environ).values(), *secret_values(job.env).values()])
+    return job
+
+
+def missing_variables(spec: RunSpec) -> list[str]:
+    given = spec.environment
+    return [
+        name
+        for name in given.required
+        if not (given.values.get(name) or os.environ.get(given.forwarded.get(name, name)))
+    ]
+
+
+def true_exit_code(folder: str, outer: int) -> int:
+    """That of the first rank to fail, which torchrun and srun both hide."""
+    ranks = [int(word) for word in read_tail(f"{folder}/{RANK_EXITS}", 1 << 16).split() if word.isdecimal()]
+    return next((code for code in ranks if code != YIELD_EXIT), outer or YIELD_EXIT) if ranks else outer

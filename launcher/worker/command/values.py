@@ -1,0 +1,112 @@
+"""The `${run:NAME}` values of an attempt, and filling them in."""
+
+import os
+import re
+from dataclasses import replace
+from typing import Any, Optional
+
+from launcher.base.codec import NUMBERS
+from launcher.runs.folder import RunFolder
+from launcher.runs.spec import RUN_VALUES, Checkpoints, RunSpec
+
+Values = dict[str, Any]
+_REFERENCE = re.compile(r"\$\{run:(" + "|".join(RUN_VALUES) + r"|input\.[\w.-]+|env\.\w+)\}")
+_NODE_VARIABLE = re.compile(r"\$\{run:env\.(\w+)\}")
+
+
+def checkpoint_dir(spec: RunSpec, folder: RunFolder) -> str:
+    where = (spec.reporting.checkpoints or Checkpoints()).dir
+    return os.path.normpath(os.path.join(folder.path, fill_text(where, {"dir": folder.path})))
+
+
+def run_values(
+    spec: RunSpec,
+    run_id: str,
+    folder: RunFolder,
+    attempt: int,
+    *,
+    now: float,
+    resume_from: Optional[str],
+    port: Any,
+    inputs: Optional[dict[str, str]] = None,
+) -> Values:
+    limit = spec.limits.max_runtime_s
+    # The deadline is the moment to save and exit, not the moment of the kill.
+    left = None if limit is None else max(0.0, limit - spec.limits.grace_s)
+    return {
+        "id": run_id,
+        "hash": spec.hash,
+        "dir": folder.path,
+        "attempt": attempt,
+        "checkpoint_dir": checkpoint_dir(spec, folder),
+        "resume_from": resume_from,
+        "metrics_file": folder.own("metrics.jsonl"),
+        "stop_file": folder.of_attempt(attempt, "stop"),
+        "deadline": None if left is None else int(now + left),
+        "time_left": None if left is None else _days_hours_minutes_seconds(int(left)),
+        "master_addr": "127.0.0.1",
+        "master_port": port,
+        "node_rank": 0,
+        "nodes": spec.resources.nodes,
+        "gpus": spec.resources.gpus,
+        "world_size": spec.resources.nodes * max(1, spec.resources.gpus),
+        **{f"input.{name}": path for name, path in (spec.files.inputs if inputs is None else inputs).items()},
+    }
+
+
+def unset_node_variables(spec: RunSpec) -> list[str]:
+    """The names in `${run:env.NAME}` that this process has no value for."""
+    return [name for name in _node_variables(spec) if name not in os.environ]
+
+
+def with_node_variables(spec: RunSpec) -> RunSpec:
+    """Fills in `${run:env.NAME}`. Each node does so itself, since their variables differ."""
+    values = {f"env.{name}": os.environ.get(name, "") for name in _node_variables(spec)}
+    if not values:
+        return spec
+    program = spec.program
+    target, args, resume_args = map(tuple, fill([program.target, program.args, program.resume_args], values))
+    params, overrides, variables = fill([program.params, program.overrides, spec.environment.values], values)
+    program = replace(program, target=target, args=args, resume_args=resume_args, params=params, overrides=overrides)
+    return replace(spec, program=program, environment=replace(spec.environment, values=variables))
+
+
+def _node_variables(spec: RunSpec) -> list[str]:
+    program = spec.program
+    texts = repr((program.target, program.args, program.resume_args, program.params, spec.environment.values))
+    return sorted(set(_NODE_VARIABLE.findall(texts)))
+
+
+def with_rendezvous(spec: RunSpec, values: Values) -> tuple[RunSpec, Values]:
+    """A MASTER_ADDR or MASTER_PORT among the job's variables also counts for torchrun and `${run:...}`."""
+    names = spec.environment.values.keys() & {"MASTER_ADDR", "MASTER_PORT"}
+    if not names:
+        return spec, values
+    variables = with_node_variables(spec).environment.values
+    given = {name: fill_text(variables[name], values) for name in names}
+    environment = replace(spec.environment, values={**spec.environment.values, **given})
+    return replace(spec, environment=environment), {**values, **{name.lower(): text for name, text in given.items()}}
+
+
+def fill_text(text: str, values: Values) -> str:
+    def filled(match: re.Match[str]) -> str:
+        value = values.get(match[1], match[0])
+        return "" if value is None else str(value)
+
+    return _REFERENCE.sub(filled, text) if "${run:" in text else text
+
+
+def fill(data: Any, values: Values) -> Any:
+    """A string that is just one reference takes the value's type, so an unset one becomes null."""
+    if isinstance(data, str):
+        whole = "${run:" in data and _REFERENCE.fullmatch(data)
+        return values.get(whole[1], data) if whole else fill_text(data, values)
+    if isinstance(data, dict):
+        return {key: value if type(value) in NUMBERS else fill(value, values) for key, value in data.items()}
+    if isinstance(data, (list, tuple)):
+        return [fill(value, values) for value in data]
+    return data
+
+
+def _days_hours_minutes_seconds(seconds: int) -> str:
+    return f"{seconds // 86400:02}:{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

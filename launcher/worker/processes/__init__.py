@@ -1,0 +1,1 @@
+"""A job's processes: finding, signalling and watching them."""

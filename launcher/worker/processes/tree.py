@@ -1,0 +1,131 @@
+"""An attempt's processes: finding them and ending them."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from launcher.base.process import HAS_PROC, Process, all_pids, identify, is_here, read_proc
+
+MARKER = "LAUNCHER_WORKER"
+CONTAINER = "LAUNCHER_CONTAINER"  # RUNTIME:NAME, on the runtime's client and in the container
+INSIDE = "LAUNCHER_INSIDE"  # the name, on the job's processes but not on the runtime's
+SERVES = "LAUNCHER_SERVES"  # the worker's pid, on a child of its own that is no part of the job
+_REMOVE_S = 30
+_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+
+Children = dict[int, list[int]]
+
+
+@dataclass(frozen=True)
+class Box:
+    """A job's container, whose processes need not be our descendants."""
+
+    runtime: str
+    name: str
+
+    @property
+    def is_stored(self) -> bool:
+        return self.runtime in ("podman", "docker")
+
+
+def adopt_orphans() -> None:
+    """From now on a process that daemonises stays our descendant."""
+    if HAS_PROC:
+        _LIBC.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def marker(worker: Process) -> str:
+    return f"{worker.pid}:{worker.started}"
+
+
+def of_job(box: Optional[Box] = None) -> tuple[list[int], Children]:
+    """The topmost of the job's processes, and the children of every process."""
+    children, me = _children(), os.getpid()
+    if box:
+        return _inside(box, children), children
+    return [pid for pid in children.get(me, []) if variable(pid, SERVES) != str(me)], children
+
+
+def signal_all(job: int, number: int) -> None:
+    roots, children = of_job() if HAS_PROC else ([-job], {})
+    send([pid for root in roots for pid in (root, *below(root, children))], number)
+
+
+def kill_survivors(worker: Process) -> None:
+    """End what a dead worker left behind. Its processes carry its marker, or descend from one that does."""
+    if not (HAS_PROC and is_here(worker)):
+        return
+    containers: set[str] = set()
+    while True:
+        children = _children()
+        marked = [pid for pids in children.values() for pid in pids if variable(pid, MARKER) == marker(worker)]
+        if not marked:
+            break
+        containers.update(filter(None, (variable(pid, CONTAINER) for pid in marked)))
+        send([*marked, *(other for pid in marked for other in below(pid, children))], signal.SIGKILL)
+        time.sleep(0.02)
+    for runtime, _, name in (container.partition(":") for container in containers):
+        if name.startswith("launcher-"):
+            remove(Box(runtime, name))
+
+
+def kill_orphans(run_dir: str) -> None:
+    """End what dead workers left of a run, where no record says who they were."""
+    for mark in {variable(pid, MARKER) for pid in all_pids() if variable(pid, "LAUNCHER_RUN_DIR") == run_dir}:
+        pid, _, started = (mark or "").partition(":")
+        if pid.isdecimal() and (now := identify(int(pid))).started != started:
+            kill_survivors(replace(now, started=started))
+
+
+def kill_inside(box: Box) -> None:
+    if HAS_PROC:
+        children = _children()
+        send([pid for root in _inside(box, children) for pid in (root, *below(root, children))], signal.SIGKILL)
+
+
+def remove(box: Box) -> None:
+    """An engine keeps a container's variables, secrets included, for as long as it keeps the container."""
+    if box.is_stored:
+        command = [box.runtime, "rm", "--force", *["--time=0"] * (box.runtime == "podman"), box.name]
+        quiet = subprocess.DEVNULL
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_REMOVE_S, start_new_session=True)
+
+
+def _inside(box: Box, children: Children) -> list[int]:
+    """The topmost of the job's processes in a container."""
+    marked = {pid for pids in children.values() for pid in pids if variable(pid, INSIDE) == box.name}
+    return sorted(marked - {other for pid in marked for other in below(pid, children)})
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _children() -> Children:
+    children: Children = {}
+    for pid in all_pids():
+        fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+        if fields:
+            children.setdefault(int(fields[1]), []).append(pid)
+    return children
+
+
+def below(pid: int, children: Children) -> Iterator[int]:
+    for child in children.get(pid, []):
+        yield child
+        yield from below(child, children)
+
+
+def variable(pid: int, name: str) -> Optional[str]:
+    _, found, rest = (b"\0" + read_proc(pid, "environ")).partition(f"\0{name}=".encode())
+    return rest.partition(b"\0")[0].decode(errors="replace") if found else None

@@ -1,0 +1,326 @@
+"""The course of a claimed attempt: get ready, run the job, judge its ending, and store what it made."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Optional, TypeVar
+
+from launcher.base import process, records
+from launcher.base.secrets import masked
+from launcher.hardware.limits import oom_kills
+from launcher.runs import states
+from launcher.runs.folder import Attempt, Launch, RunFolder
+from launcher.runs.spec import RunSpec
+from launcher.storage.stores.protocol import Damaged
+from launcher.worker import ending_signs
+from launcher.worker.bootstrap.readiness import made_ready
+from launcher.worker.command.batch_size import halved
+from launcher.worker.command.environment import reserve_port
+from launcher.worker.command.prepare import (
+    ORDERS,
+    Orders,
+    Placement,
+    as_launched,
+    missing_variables,
+    prepare,
+    true_exit_code,
+)
+from launcher.worker.command.values import Values, run_values, unset_node_variables, with_rendezvous
+from launcher.worker.command.working_folder import working_folder
+from launcher.worker.hold import Hold
+from launcher.worker.ledger import Ledger
+from launcher.worker.log import Log
+from launcher.worker.metrics.collect import Metrics, last_step, result_flaws, step_of
+from launcher.worker.outcome import Evidence, classify, explain
+from launcher.worker.processes import tree
+from launcher.worker.processes.signals import Signals
+from launcher.worker.resume import fall, newest_checkpoint, why_not_resumed
+from launcher.worker.starting_point import StartingPoint, starting_point
+from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
+
+if TYPE_CHECKING:
+    from launcher.worker.sync.attempt_sync import Sync
+
+T = TypeVar("T")
+_SAVE_METRICS_S = 1.0
+_FINISHED = "finished"  # the job is done, and only the last upload may be missing
+_HURRIED_S = 3.0
+
+
+class _Stopped(Exception):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+class Running:
+    def __init__(
+        self,
+        folder: RunFolder,
+        launch: Launch,
+        spec: RunSpec,
+        placement: Placement,
+        record: Attempt,
+        log: Log,
+        signals: Signals,
+        hold: Hold,
+    ) -> None:
+        self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
+        self.record, self.log, self.signals, self._hold = record, log, signals, hold
+        self.dir = folder.attempt_dir(record.number)
+        self._saved_at = -math.inf
+        self._warnings: list[str] = []
+        self._sync: Optional[Sync] = None
+        self._ledger = Ledger(launch.budget, record) if launch.budget else None
+        limit = spec.limits.max_runtime_s
+        # Only a scheduler's limit also counts the time spent fetching and storing.
+        self._hard_end = time.monotonic() + limit if limit and placement.job_id else math.inf
+
+    def execute(self, locks: Sequence[int]) -> Attempt:
+        for remark in self.placement.remarks:
+            self.log.remark(remark)
+        if self.placement.failure:
+            return self._end(states.FAILED, "crash", self.placement.failure)
+        # Checked before, as far as can be: a cluster can drop variables on the way, and has some only on its nodes.
+        missing = missing_variables(self.spec) + unset_node_variables(self.spec)
+        if missing:
+            why = f"{', '.join(missing)} did not reach {self.record.worker.host}; the job was not started"
+            return self._end(states.FAILED, "crash", why)
+        self.spec, change = halved(as_launched(self.spec, self.launch.code), self.record.halvings)
+        if change:
+            self.log.remark(f"going on with {change}")
+            self.record = replace(self.record, detail=f"with {change}")
+        try:
+            if self._ledger and self._ledger.is_spent():
+                raise _Stopped("budget")
+            ending = self._ready_and_run(locks)
+        except _Stopped as stop:
+            ending = self._end(*states.when_gone(stop.reason), None)
+        self._hold.check()
+        ending = self._store(self._sync, ending) if self._sync else ending
+        if self._ledger:
+            with contextlib.suppress(OSError):
+                self._ledger.enter(closed=True)
+        return ending
+
+    def _ready_and_run(self, locks: Sequence[int]) -> Attempt:
+        spec = self.spec
+        if spec.storage.uri or spec.files.inputs or spec.files.init_from:
+            from launcher.storage.stores.retry import report_waits_to
+
+            report_waits_to(self.log.remark)
+        try:
+            ending = self._claim_in_store() if spec.storage.uri or spec.reporting.checkpoints else None
+            if ending:
+                return ending
+            slow = bool(spec.files.inputs or spec.files.init_from)
+            start = (self._meanwhile if slow else _now)(lambda: starting_point(spec, self.folder, self.log.remark))
+        except OSError as error:
+            return self._end(states.FAILED if isinstance(error, Damaged) else states.INTERRUPTED, "storage", str(error))
+        try:
+            slow = bool(spec.source or spec.requirements)
+            self.spec = (self._meanwhile if slow else _now)(lambda: made_ready(spec, self.log.remark))
+        except OSError as error:
+            return self._end(states.FAILED, "crash", str(error))
+        return self._run_job(start, locks)
+
+    def _claim_in_store(self) -> Optional[Attempt]:
+        """Returns an ending if there is no job to run."""
+        from launcher.worker.sync.attempt_sync import Sync
+
+        self._sync = Sync(self.spec, self.folder, self.launch, lambda: self.record, self.log.remark)
+        other = self._meanwhile(self._sync.begin)
+        if other and other.state == states.COMPLETED:
+            self.record = replace(self.record, metrics=other.metrics)
+            return self._end(states.COMPLETED, None, f"completed on {other.worker.host}")
+        if other:
+            return self._end(states.CANCELLED, None, f"{other.worker.host} has taken it")
+        if os.path.exists(self.folder.own(_FINISHED)):
+            self.log.remark("the job has finished before; only its last upload is redone")
+            return replace(self.record, state=states.COMPLETED, exit_code=0)
+        return None
+
+    def _run_job(self, start: StartingPoint, locks: Sequence[int]) -> Attempt:
+        folder, limits, left = self.folder, self.spec.limits, self._hard_end - time.monotonic()
+        if limits.max_runtime_s and left < limits.max_runtime_s - 1:
+            self.spec = replace(self.spec, limits=replace(limits, max_runtime_s=max(1.0, left)))
+        if start.resume_from:
+            self.log.remark(f"attempt {self.record.number} resumes from {start.resume_from}")
+        self._warn(start.warning)
+        resumes = start.own or self.spec.reporting.checkpoints or self.spec.program.resume_args
+        stopped = (step_of(self.record.metrics) or last_step(folder)) if resumes else None
+        self._fall = partial(fall, stopped=stopped, resumed=start.own)
+        kills = oom_kills()
+        snapshot = self.launch.code.snapshot if self.launch.code else None
+        own_folder = working_folder(self.spec, folder, self.record.number, snapshot, self._mention)
+        with own_folder as self.spec, reserve_port() as port:
+            values = run_values(
+                self.spec, self.launch.id, folder, self.record.number, now=time.time(), resume_from=start.resume_from,
+                port=port, inputs=start.inputs,
+            )  # fmt: skip
+            self.spec, values = with_rendezvous(self.spec, {**values, "master_addr": self.placement.master_addr})
+            ending = self._supervise(values, locks)
+        self._hold.check()
+        self.metrics.poll(final=True)
+        self._note_first_step()
+        for flaw in result_flaws(self.spec.reporting, folder.path):
+            self.log.remark(flaw)
+        # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
+        # And the reason that the job was given may have been a guess.
+        late, warned = self._stop(final=True), ending.warned
+        if late and (warned in (None, "preempted", "timeout") or late.reason == states.CANCELLED):
+            warned = late.reason
+        exit_code = true_exit_code(self.dir, ending.exit_code)
+        seen = Evidence(
+            exit_code,
+            warned,
+            ending_signs.said_complete(self.spec, folder, self.metrics),
+            ending_signs.made_progress(self.spec, folder, start.own, self.record.started),
+            *ending_signs.out_of_memory(f"{self.dir}/log", exit_code, kills),
+        )
+        state, cause = classify(seen)
+        if state != states.COMPLETED and not start.warning and not newest_checkpoint(self.spec, folder)[0]:
+            self._warn(why_not_resumed(self.spec, folder))
+        self.record = replace(self.record, exit_code=exit_code, metrics={**self.record.metrics, **self.metrics.latest})
+        detail = folder.why(self.launch.number, "cancel") if state == states.CANCELLED else explain(seen, cause)
+        detail = "; ".join([detail, *self._warnings]) if detail else self.record.detail
+        return replace(self.record, state=state, cause=cause, detail=detail)
+
+    def _note_first_step(self) -> None:
+        if self.metrics.first != self.record.first:
+            self.record = replace(self.record, first=self.metrics.first)
+            self._warn(self._fall(self.metrics.first.get("step")))
+
+    def _warn(self, warning: Optional[str]) -> None:
+        """Say it once, in the log and in `status`."""
+        if warning and warning not in self._warnings:
+            self._warnings.append(warning)
+            self.log.remark(warning)
+            self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, warning])))
+
+    def _supervise(self, values: Values, locks: Sequence[int]) -> Ending:
+        spec, placement = self.spec, self.placement
+        os.makedirs(values["checkpoint_dir"], exist_ok=True)
+        snapshot = self.launch.code.snapshot if self.launch.code else None
+        mark = {tree.MARKER: tree.marker(self.record.worker)}
+        marked = replace(placement, variables={**placement.variables, **mark})
+        job = prepare(spec, values, self.dir, marked, self.log, snapshot)
+        self.record = replace(self.record, command=job.argv, resumed_from=values["resume_from"])
+        self._save()
+        stop = self._stop()
+        if stop and stop.reason == states.CANCELLED:  # a cancel that saw no attempt has said that none will run
+            raise _Stopped(stop.reason)
+        argv, env = job.argv, job.env
+        if placement.spread:
+            records.write(f"{self.dir}/{ORDERS}", Orders(spec, values, placement.threads, snapshot))
+            argv, env = (*placement.spread, self.dir), {**os.environ, **mark}
+        self.metrics = Metrics(spec.reporting, self.folder, values, labelled=bool(placement.spread))
+        watch = Watch(self.metrics.scan_log if self.metrics.has_regexes else None, self._poll, self._stop, self._warned)
+        supervisor = Supervisor(spec.limits, values["stop_file"], self.log, self.signals, watch)
+        return supervisor.run(argv, job.cwd, env, locks, relay=bool(placement.spread), box=job.box)
+
+    def _store(self, sync: "Sync", ending: Attempt) -> Attempt:
+        """A run is complete only once its last upload is. Any other ending stands whatever becomes of the upload."""
+        is_complete = ending.state == states.COMPLETED
+        if is_complete and self.spec.storage.uri:
+            records.touch(self.folder.own(_FINISHED))
+            with contextlib.suppress(OSError):
+                self._save()
+        if self.placement.job_id and ending.cause == "preempted":  # the requeue must not be cut off
+            self._hard_end = time.monotonic()
+        for step in (sync.flush, sync.close):
+            try:
+                self._meanwhile(partial(step, ending), finishing=True)
+            except (OSError, _Stopped) as error:
+                why = f"the last upload {f'failed: {error}' if isinstance(error, OSError) else 'was cut short'}"
+                self.log.remark(why)
+                if is_complete and self.spec.storage.uri:
+                    ending = replace(ending, state=states.INTERRUPTED, cause="storage", detail=masked(why))
+        return replace(ending, detail="another machine has taken it over") if sync.overtaken else ending
+
+    def _meanwhile(self, work: Callable[[], T], *, finishing: bool = False) -> T:
+        """Wait for slow work, with our heartbeat going and an ear open for a stop."""
+        outcome: list[Any] = []
+
+        def run() -> None:
+            try:
+                outcome.append(work())
+            except BaseException as error:
+                outcome.append(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        give_up = max(self._hard_end, time.monotonic() + _HURRIED_S) if finishing else self._hard_end
+        while thread.is_alive():
+            if time.monotonic() - self._saved_at > process.HEARTBEAT_S:
+                with contextlib.suppress(OSError):
+                    self._save()
+            thread.join(0.25)
+            stop = self._stop() if thread.is_alive() else None
+            if stop and (stop.at_once or not finishing):
+                raise _Stopped(stop.reason)
+            if thread.is_alive() and time.monotonic() > give_up:
+                raise _Stopped("timeout")
+        if isinstance(outcome[0], BaseException):
+            raise outcome[0]
+        result: T = outcome[0]
+        return result
+
+    def _end(self, state: str, cause: Optional[str], why: Optional[str]) -> Attempt:
+        """An ending with no job run."""
+        why = why and masked(why)
+        if why:
+            self.log.remark(why)
+        return replace(self.record, state=state, cause=cause, detail=why and why.strip().partition("\n")[0])
+
+    def _save(self) -> None:
+        self._hold.save(self.record)
+        self._saved_at = time.monotonic()
+
+    def _poll(self) -> bool:
+        self._hold.check()
+        alive = self.metrics.poll()
+        self._note_first_step()
+        since = time.monotonic() - self._saved_at
+        metrics = {**self.record.metrics, **self.metrics.latest}
+        if since > process.HEARTBEAT_S or (since > _SAVE_METRICS_S and metrics != self.record.metrics):
+            self.record = replace(self.record, metrics=metrics)
+            with contextlib.suppress(OSError):  # tried again at the next poll
+                self._save()
+        return alive
+
+    def _mention(self, text: str) -> None:
+        """In the log, and beside the run's state."""
+        self.log.remark(text)
+        self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, text])))
+
+    def _warned(self, reason: str) -> None:
+        """Recorded at once, since the scheduler may kill us before the job has saved."""
+        self.record = replace(self.record, warned=reason)
+        with contextlib.suppress(OSError):
+            self._save()
+
+    def _stop(self, *, final: bool = False) -> Optional[Stop]:
+        folder, number, caught = self.folder, self.launch.number, self.signals.caught
+        self._hold.check()
+        if not final:
+            # A newer launch or claim means that another machine took us for dead: two must never write one run.
+            is_taken = os.path.exists(folder.of_launch(number + 1)) or (self._sync and self._sync.overtaken)
+            if is_taken or folder.is_marked(number, "kill"):
+                return Stop(states.CANCELLED, at_once=True)
+            if signal.SIGINT in caught or folder.is_marked(number, "cancel"):
+                return Stop(states.CANCELLED)
+            if self._ledger and self._ledger.is_spent():
+                return Stop("budget")
+        ask = self.placement.interruption
+        reason = ask(caught, final) if ask else "preempted" if signal.SIGTERM in caught else None
+        return Stop(reason) if reason else None
+
+
+def _now(work: Callable[[], T]) -> T:
+    return work()

@@ -1,0 +1,1 @@
+"""An attempt's traffic with its store."""
