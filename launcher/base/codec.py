@@ -2,13 +2,20 @@
 
 import binascii
 import dataclasses
+import enum
 import functools
 import json
 import typing
-from typing import Any, Callable, TypeVar, Union
+from typing import Any, Callable, TypeVar
 
 T = TypeVar("T")
 NUMBERS = frozenset({int, float, bool, type(None)})  # most params, and not worth a call each when they are walked
+
+
+class Word(str, enum.Enum):
+    """An enum that is stored, printed and compared as its value."""
+
+    __str__ = str.__str__
 
 
 def _plain(value: Any) -> Any:
@@ -42,10 +49,13 @@ def _same(data: Any) -> Any:
 def _decoder(kind: Any) -> Callable[[Any], Any]:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return _record_decoder(kind)
+    if isinstance(kind, type) and issubclass(kind, Word):
+        members = {member.value: member for member in kind}
+        return lambda data: members.get(data, data)  # a later release may know more
     if kind is bytes:
         return binascii.a2b_base64
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Union:  # only ever Optional
+    if origin is not tuple and type(None) in arguments:  # the only kind of union in a record
         inner = _decoder(arguments[0])
         return _same if inner is _same else lambda data: None if data is None else inner(data)
     if origin is dict:

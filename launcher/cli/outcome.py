@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from launcher.cli.arguments import INCOMPLETE
 from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _JSON_KEYS = ("id", "dir", "state", "cause", "exit_code", "attempt_count", "params", "metrics", "command", "devices",
@@ -23,7 +24,7 @@ def finish(runs: list[RunStatus], flags: argparse.Namespace) -> int:
     """Print the JSON, if asked for, and return the exit code."""
     if flags.json and not getattr(flags, "dry_run", False):
         print_json(map(as_json, runs))
-    return 0 if all(run.state in (states.COMPLETED, *states.LIVE) for run in runs) else INCOMPLETE
+    return 0 if all(run.state in (State.COMPLETED, *states.LIVE) for run in runs) else INCOMPLETE
 
 
 def latest(runs: Iterable[RunStatus]) -> list[RunStatus]:

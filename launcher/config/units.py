@@ -22,8 +22,8 @@ def seconds(text: str) -> float:
     if match := re.fullmatch(r"(\d{1,9}):(\d\d?)", word):
         first, second = int(match[1]), int(match[2])
         raise ValueError(f"{text} could be hours or minutes. Write {first}h{second}m or {first}m{second}s.")
-    slurm = re.fullmatch(r"(\d{1,9})-(\d\d?)(?::([0-5]?\d))?(?::([0-5]?\d))?", word)
-    if match := slurm or re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]?\d):([0-5]?\d)", word):
+    with_days = re.fullmatch(r"(\d{1,9})-(\d\d?)(?::([0-5]?\d))?(?::([0-5]?\d))?", word)
+    if match := with_days or re.fullmatch(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]?\d):([0-5]?\d)", word):
         return sum(int(part or 0) * _SECONDS[unit] for part, unit in zip(match.groups(), "dhms", strict=True))
     terms = _TERM.findall(word)
     if terms and not _TERM.sub("", word) and all(unit in _SECONDS for _, unit in terms):

@@ -15,9 +15,11 @@ def catch_up(checked: Checked, decisions: list[Decision]) -> None:
         if indices := [index for index in batch.indices if decisions[index].reread]:
             specs = [checked.runs[index] for index in indices]
             asked = [replace(decisions[i], status=replace(decisions[i].status, tunnel=None)) for i in indices]
-            for index, decision in zip(indices, through(specs[0].tunnel, call(specs[0].tunnel, reread, specs, asked))):
+            for index, decision in zip(
+                indices, through(specs[0].tunnel, call(specs[0].tunnel, reread, specs, asked)), strict=False
+            ):
                 decisions[index] = decision
-    for index, (spec, decision) in enumerate(zip(checked.runs, decisions)):
+    for index, (spec, decision) in enumerate(zip(checked.runs, decisions, strict=False)):
         if decision.backfill:
             notes = call(spec.tunnel, backfill, spec, replace(decision.status, tunnel=None))
             decisions[index] = replace(decision, notes=(*decision.notes, *notes))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from launcher.control import query
 from launcher.executors.interface import news
 from launcher.host.query import advance_sweep
-from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call, is_denied
 
@@ -40,8 +40,8 @@ def advance_waiting(runs: list[RunStatus]) -> None:
 def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
     """Keeps `runs` up to date, and after each look yields the indices of those that changed."""
     began = time.monotonic()
-    running = {index for index, run in enumerate(runs) if run.state == states.RUNNING and not run.elsewhere}
-    pending = OrderedDict.fromkeys(index for index, run in enumerate(runs) if run.state == states.PENDING)
+    running = {index for index, run in enumerate(runs) if run.state == State.RUNNING and not run.elsewhere}
+    pending = OrderedDict.fromkeys(index for index, run in enumerate(runs) if run.state == State.PENDING)
     retried: set[int] = set()
     rota = deque(pending)
     out_of_reach: dict[int, float] = {}  # since when
@@ -49,25 +49,25 @@ def follow(runs: list[RunStatus]) -> Iterator[list[int]]:
 
     def look(indices: list[int]) -> list[int]:
         changed = []
-        for index, run in zip(indices, query.refresh([runs[index] for index in indices])):
+        for index, run in zip(indices, query.refresh([runs[index] for index in indices]), strict=False):
             if run != runs[index]:
                 changed.append(index)
             runs[index] = run
             if (
-                run.state != states.UNKNOWN
+                run.state != State.UNKNOWN
                 or is_denied(run.tunnel)
                 or time.monotonic() - out_of_reach.setdefault(index, time.monotonic()) > _PATIENCE_S
             ):
                 out_of_reach.pop(index, None)
-            if run.state == states.PENDING and index not in pending and run.attempt_count:
+            if run.state == State.PENDING and index not in pending and run.attempt_count:
                 retried.add(index)
-            elif run.state == states.PENDING and index not in pending:  # back within reach
+            elif run.state == State.PENDING and index not in pending:  # back within reach
                 pending[index] = None
                 rota.append(index)
-            elif run.state != states.PENDING:
+            elif run.state != State.PENDING:
                 retried.discard(index)
                 pending.pop(index, None)
-            (running.add if run.state == states.RUNNING else running.discard)(index)
+            (running.add if run.state == State.RUNNING else running.discard)(index)
         return changed
 
     cost_s, advance_at = 0.0, began

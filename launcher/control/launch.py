@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING
 
 from launcher.base.problems import Refused
 from launcher.base.process import counted_interrupts
@@ -13,12 +13,12 @@ from launcher.control.follow import advance_waiting, follow
 from launcher.control.machines import Machines
 from launcher.control.preflight import Batch, Checked, preflight, through
 from launcher.control.search.study import Study
-from launcher.host.decision import ADOPT, LAUNCHING, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.host.sharing import open_to_group
 from launcher.host.submit import Dispatch, Order, dispatch
-from launcher.runs import states
 from launcher.runs.plan import Plan
 from launcher.runs.spec import Tunnel
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.snapshots import copies
 from launcher.snapshots.selection import Tree, blob_batches
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Request:
-    composition: "Optional[Composition]" = None  # a retry has none, and so does without Hydra
-    plan: Optional[Plan] = None  # where the overrides alone do not say what to run
+    composition: "Composition | None" = None  # a retry has none, and so does without Hydra
+    plan: Plan | None = None  # where the overrides alone do not say what to run
     machines: Machines = field(default_factory=Machines)
     rerun: bool = False
     dry_run: bool = False
@@ -78,7 +78,7 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch) -> Launched:
     if request.dry_run:
         return Launched(checked, decisions, [decision.status for decision in decisions])
     # A sweep that has a completed run is not hopeless, and its failures must not keep the rest from ever starting.
-    has_hope = not request.rerun and any(decision.status.state == states.COMPLETED for decision in decisions)
+    has_hope = not request.rerun and any(decision.status.state == State.COMPLETED for decision in decisions)
     with counted_interrupts() as interrupts:
         for batch in checked.batches:
             _submit(checked, batch, decisions, request.rerun, None if has_hope else plan.halt_after, send)
@@ -88,13 +88,13 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch) -> Launched:
 
 
 def _submit(
-    checked: Checked, batch: Batch, decisions: list[Decision], rerun: bool, halt_after: Optional[int], send: Dispatch
+    checked: Checked, batch: Batch, decisions: list[Decision], rerun: bool, halt_after: int | None, send: Dispatch
 ) -> None:
     """Replaces the batch's decisions with what was done."""
     first = checked.runs[batch.indices[0]]
     names = {decisions[index].status.id: checked.runs[index].name for index in batch.indices}
     places.remember(places.Place(first.results_dir, first.tunnel, names))
-    indices = [index for index in batch.indices if decisions[index].action in (*LAUNCHING, ADOPT)]
+    indices = [index for index in batch.indices if decisions[index].action in (*LAUNCHING, Action.ADOPT)]
     call(first.tunnel, open_to_group, first.results_dir, sorted({os.path.dirname(run_id) for run_id in names} - {""}))
     if not indices:
         return
@@ -104,11 +104,11 @@ def _submit(
     budget = first.budget and (first.budget - checked.projection.spent) * len(batch.indices) / len(decisions)
     specs = [checked.runs[index] for index in indices]
     order = Order(specs, batch.code, batch.rendered, rerun, halt_after, budget)
-    for index, done in zip(indices, through(first.tunnel, send(order))):
+    for index, done in zip(indices, through(first.tunnel, send(order)), strict=False):
         decisions[index] = Decision(done.action, done.status, done.notes or decisions[index].notes)
 
 
-def _store_snapshot(tree: Tree, results_dir: str, tunnel: Optional[Tunnel]) -> None:
+def _store_snapshot(tree: Tree, results_dir: str, tunnel: Tunnel | None) -> None:
     for blobs in blob_batches(tree, call(tunnel, copies.missing_blobs, results_dir, tree.manifest)):
         call(tunnel, copies.store_blobs, results_dir, blobs)
     call(tunnel, copies.materialise, results_dir, tree.manifest)

@@ -1,7 +1,7 @@
 """Look at each machine that runs would execute on once, for the planner and the checks alike."""
 
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Any
 
 from launcher.base.problems import Problem, Refused
 from launcher.executors import registry
@@ -14,15 +14,15 @@ from launcher.transport.calls import call
 @dataclass
 class Machines:
     # By tunnel, executor and question.
-    seen: dict[tuple[Optional[Tunnel], str, str], Machine] = field(default_factory=dict)
-    last: Optional[Machine] = None
+    seen: dict[tuple[Tunnel | None, str, str], Machine] = field(default_factory=dict)
+    last: Machine | None = None
     last_executor: str = registry.DEFAULT
 
     @property
-    def only(self) -> Optional[Machine]:
+    def only(self) -> Machine | None:
         return self.last if len(self.seen) == 1 else None
 
-    def look(self, cluster: Optional[dict[str, Any]] = None) -> Machine:
+    def look(self, cluster: dict[str, Any] | None = None) -> Machine:
         """With no cluster section, the machine of the last one, or else this one."""
         if cluster is None:
             return self.last or inspect(registry.DEFAULT, {})

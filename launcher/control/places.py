@@ -5,7 +5,6 @@ import hashlib
 import os
 import shutil
 from dataclasses import dataclass, field, replace
-from typing import Optional
 
 from launcher.base import records
 from launcher.base.problems import Problem, Refused
@@ -19,7 +18,7 @@ _DEFAULT = "runs"
 @dataclass(frozen=True)
 class Place:
     results_dir: str  # stored relative if below the working directory, which can then be moved
-    tunnel: Optional[Tunnel] = None
+    tunnel: Tunnel | None = None
     launched: dict[str, str] = field(default_factory=dict)  # id to experiment: what to list while it is out of reach
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Optional
 
 from launcher.base.problems import Problem, Refused
 from launcher.control import places, remote_needs
@@ -29,7 +28,7 @@ class Batch:
 
     indices: list[int]
     code: Code
-    tree: Optional[Tree]
+    tree: Tree | None
     rendered: Rendered
 
 
@@ -44,7 +43,7 @@ class Checked:
 
 
 def preflight(
-    plan: Plan, machine: Optional[Machine] = None, *, rerun: bool = False, with_commands: bool = False
+    plan: Plan, machine: Machine | None = None, *, rerun: bool = False, with_commands: bool = False
 ) -> Checked:
     """The result also holds the plan's own problems and notes. `machine` is the one that planning has looked at."""
     runs, needs = plan.runs, plan.needs
@@ -62,7 +61,7 @@ def preflight(
         questions = Questions(specs, needed[number], code, machine, rerun, with_commands, sound)
         findings = _ask_far_side(questions, tree) if specs[0].tunnel else survey(questions)
         checked.batches.append(Batch(indices, code, tree, findings.rendered))
-        checked.decisions.update(zip(indices, findings.decisions))
+        checked.decisions.update(zip(indices, findings.decisions, strict=False))
         notes = (
             *findings.notes,
             *(tree.notes if tree else ()),
@@ -85,12 +84,12 @@ def preflight(
     return replace(checked, projection=projection)
 
 
-def through(tunnel: Optional[Tunnel], decisions: list[Decision]) -> list[Decision]:
+def through(tunnel: Tunnel | None, decisions: list[Decision]) -> list[Decision]:
     """The far side does not know by which way it is reached."""
     return [replace(each, status=replace(each.status, tunnel=tunnel)) for each in decisions] if tunnel else decisions
 
 
-def _ask_far_side(questions: Questions, tree: Optional[Tree]) -> Findings:
+def _ask_far_side(questions: Questions, tree: Tree | None) -> Findings:
     first = questions.runs[0]
     if tree is None:
         return Findings([])  # the snapshot was refused, and without it every path would seem to be missing
@@ -114,7 +113,7 @@ def _by_batch(needs: dict[Need, list[int]], batches: list[list[int]]) -> list[li
     return [[Needed(*pair) for pair in batch.items()] for batch in split]
 
 
-def _code(specs: list[RunSpec], results_dirs: list[str], problems: list[Problem]) -> tuple[Code, Optional[Tree]]:
+def _code(specs: list[RunSpec], results_dirs: list[str], problems: list[Problem]) -> tuple[Code, Tree | None]:
     first = specs[0]
     scripts = {spec.program.target[0] for spec in specs if spec.program.kind == "script"}
     code = describe_code(first.project, scripts)

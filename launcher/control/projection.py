@@ -4,10 +4,9 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Optional
 
 from launcher.base.problems import Problem
-from launcher.host.decision import LAUNCHING, RERUN, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.runs import cost, tuned
 from launcher.runs.cost import money
 from launcher.runs.spec import RunSpec
@@ -23,7 +22,7 @@ class Projection:
     hours: float = 0.0
     slices: int = 0
     too_few_retries: int = 0  # runs that need more slices than job.retries.timeout gives them
-    cost: Optional[float] = 0.0
+    cost: float | None = 0.0
     spent: float = 0.0  # by the sweep so far
 
     @property
@@ -35,15 +34,15 @@ def project(runs: Sequence[RunSpec], decisions: Sequence[Decision], spent: float
     measurement = functools.cache(tuned.load)
     measured = by_limit = unknown = slices = short = 0
     hours, amount, priced = 0.0, 0.0, True
-    for spec, decision in zip(runs, decisions):
-        spent += 0.0 if decision.action == RERUN else decision.status.cost or 0.0
+    for spec, decision in zip(runs, decisions, strict=False):
+        spent += 0.0 if decision.action == Action.RERUN else decision.status.cost or 0.0
         if decision.action not in LAUNCHING:
             continue
         limit, tune, gpus = spec.limits.max_runtime_s, spec.tune, spec.resources.gpus * spec.resources.nodes
         allowed = 1 + spec.limits.retries.get("timeout", 0)
         found = measurement(spec.project, tune.job, tune.device) if tune and tune.total_samples else None
         if tune and tune.total_samples and found and found.gpus == gpus:
-            done = decision.status.gpu_hours * 3600 / gpus if gpus and decision.action != RERUN else 0.0
+            done = decision.status.gpu_hours * 3600 / gpus if gpus and decision.action != Action.RERUN else 0.0
             seconds = max(0.0, tune.total_samples / found.samples_per_s - done)
             needed = max(1, math.ceil(seconds / (limit - spec.limits.grace_s))) if limit else 1
             measured, short = measured + 1, short + (needed > allowed)

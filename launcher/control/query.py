@@ -3,23 +3,24 @@
 import fnmatch
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Callable, Optional, TypeVar
+from typing import Any, TypeVar
 
 from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.control import places
 from launcher.control.places import Place
 from launcher.host import query
 from launcher.host.query import Curves, History, Ref
-from launcher.runs import states
 from launcher.runs.spec import RunSpec, Tunnel
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call
 
 T = TypeVar("T")
 
 
-def select(words: list[str], results_dir: Optional[str] = None) -> list[RunStatus]:
+def select(words: list[str], results_dir: str | None = None) -> list[RunStatus]:
     """The runs that `words` name, each an experiment, an id, a unique part of one, or a glob. With none, all."""
     if "" in words:  # such as an unset shell variable, which must not cancel everything
         raise Refused(Problem("RUNS", "one of the names is empty. Name a run, or give no name to mean all."))
@@ -28,7 +29,7 @@ def select(words: list[str], results_dir: Optional[str] = None) -> list[RunStatu
     return [run for run in runs if id(run) in chosen] if words else runs
 
 
-def select_one(word: Optional[str], results_dir: Optional[str] = None) -> RunStatus:
+def select_one(word: str | None, results_dir: str | None = None) -> RunStatus:
     runs = select([word] if word else [], results_dir)
     if not runs:
         raise Refused(Problem("RUN", "no runs were launched from this directory. Name a folder with --results-dir."))
@@ -38,8 +39,8 @@ def select_one(word: Optional[str], results_dir: Optional[str] = None) -> RunSta
 
 
 def refresh(runs: list[RunStatus]) -> list[RunStatus]:
-    fresh = _each(runs, query.statuses, lambda run, error: replace(run, state=states.UNKNOWN, detail=str(error)))
-    return [replace(now, tunnel=run.tunnel) if run.tunnel else now for run, now in zip(runs, fresh)]
+    fresh = _each(runs, query.statuses, lambda run, error: replace(run, state=State.UNKNOWN, detail=str(error)))
+    return [replace(now, tunnel=run.tunnel) if run.tunnel else now for run, now in zip(runs, fresh, strict=False)]
 
 
 def cancel(runs: list[RunStatus], *, at_once: bool = False) -> None:
@@ -58,10 +59,10 @@ def history(run: RunStatus) -> History:
     return call(run.tunnel, query.history, _ref(run))
 
 
-def specs(runs: list[RunStatus]) -> list[Optional[RunSpec]]:
+def specs(runs: list[RunStatus]) -> list[RunSpec | None]:
     """Each run as it was last launched, pinned to the folder in which it lies now. None if that cannot be read."""
-    found: list[Optional[RunSpec]] = _each(runs, query.specs, lambda run, error: None)
-    return [spec and replace(spec, tunnel=run.tunnel) for run, spec in zip(runs, found)]
+    found: list[RunSpec | None] = _each(runs, query.specs, lambda run, error: None)
+    return [spec and replace(spec, tunnel=run.tunnel) for run, spec in zip(runs, found, strict=False)]
 
 
 def curves(runs: list[RunStatus], names: list[str], points: int) -> list[Curves]:
@@ -76,7 +77,7 @@ def log_tails(runs: list[RunStatus]) -> list[str]:
     return _each(runs, query.log_tails, lambda run, error: "")
 
 
-def by_tunnel(runs: list[RunStatus]) -> dict[Optional[Tunnel], list[int]]:
+def by_tunnel(runs: list[RunStatus]) -> dict[Tunnel | None, list[int]]:
     found = defaultdict(list)
     for index, run in enumerate(runs):
         found[run.tunnel].append(index)
@@ -94,7 +95,9 @@ def _each(
     answers: dict[int, T] = {}
     for tunnel, indices in by_tunnel(runs).items():
         try:
-            answers.update(zip(indices, call(tunnel, function, [_ref(runs[index]) for index in indices], *more)))
+            answers.update(
+                zip(indices, call(tunnel, function, [_ref(runs[index]) for index in indices], *more), strict=False)
+            )
         except OSError as error:
             answers.update({index: otherwise(runs[index], error) for index in indices})
     return [answers[index] for index in range(len(runs))]
@@ -106,7 +109,7 @@ def _list(place: Place) -> list[RunStatus]:
     try:
         runs = call(place.tunnel, query.list_runs, place.results_dir)
     except OSError as error:
-        unknown = RunStatus("", place.results_dir, states.UNKNOWN, detail=str(error))
+        unknown = RunStatus("", place.results_dir, State.UNKNOWN, detail=str(error))
         runs = [replace(unknown, id=run_id, name=name) for run_id, name in sorted(place.launched.items())]
     return [replace(run, tunnel=place.tunnel) for run in runs]
 

@@ -2,7 +2,6 @@
 
 import fnmatch
 import os
-from typing import Optional
 
 from launcher.base.problems import Problem
 from launcher.host.check import Needed
@@ -35,7 +34,7 @@ def settle(needs: list[Needed], project: str, tree: Tree) -> tuple[list[Needed],
     return remaining, problems
 
 
-def _in_project(need: Need, project: str) -> Optional[str]:
+def _in_project(need: Need, project: str) -> str | None:
     """The path from the project: of what is needed, or for a module of the folder that it is looked for in."""
     if need.kind == "program" and "/" not in need.value:
         return None

@@ -12,7 +12,7 @@ from launcher.runs.status import RunStatus
 
 def retry_plan(runs: list[RunStatus]) -> Plan:
     specs = query.specs(runs)
-    damaged = [run.id for run, spec in zip(runs, specs) if spec is None]
+    damaged = [run.id for run, spec in zip(runs, specs, strict=False) if spec is None]
     if damaged:
         raise Refused(*(Problem(run_id, "its record is damaged. Repeat the launch command.") for run_id in damaged))
     needs: dict[Need, list[int]] = defaultdict(list)

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Optional
 
 from launcher.runs.outputs import named_outputs
 from launcher.runs.spec import RunSpec
@@ -12,7 +11,7 @@ from launcher.snapshots.copies import Manifest
 _COMPARED = 200  # runs; a path that a sweep shares shows among its first
 
 
-def shared_outputs(runs: list[RunSpec], snapshot: Optional[Manifest]) -> Iterator[str]:
+def shared_outputs(runs: list[RunSpec], snapshot: Manifest | None) -> Iterator[str]:
     """A note for each. A relative path is a run's own only if it stays within a snapshot."""
     linked = [link.path for link in (*snapshot.links, *snapshot.symlinks)] if snapshot else []
     users: dict[tuple[str, str, str], list[RunSpec]] = defaultdict(list)

@@ -5,9 +5,9 @@ from typing import Optional
 
 from launcher.base import process, records
 from launcher.executors.interface import Advance, Allocation
-from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import Limits, RunSpec
+from launcher.runs.states import State
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.attempt import run_attempt, settle_lost
 from launcher.worker.processes.watchdog import watched
@@ -27,7 +27,7 @@ def carry_out(allocation: Allocation, results_dir: str, launch: Launch, advance:
         with watched():
             attempt = run_attempt(folder, launch, spec, replace(placed[1], interruption=allocation.stop_reason))
     sweep = SweepFolder(results_dir, launch.sweep or "")
-    if attempt is None or attempt.state == states.RUNNING:
+    if attempt is None or attempt.state == State.RUNNING:
         print(f"launcher: {launch.id} is complete, cancelled, removed, or in another job's hands", flush=True)
         advance(sweep, None)
         return 0
@@ -39,17 +39,17 @@ def carry_out(allocation: Allocation, results_dir: str, launch: Launch, advance:
             attempt = replace(attempt, retry=False, detail=f"it could not be queued again: {error}")
             records.write(folder.of_attempt(attempt.number), attempt)
     if not attempt.retry:
-        is_cancelled = attempt.state == states.CANCELLED
+        is_cancelled = attempt.state == State.CANCELLED
         if not is_cancelled or folder.is_marked(launch.number, "cancel"):  # whoever empties the queue wants it empty
             advance(sweep, attempt)
         allocation.release(cancelled=is_cancelled)
-    return 0 if attempt.state == states.COMPLETED else attempt.exit_code or 1
+    return 0 if attempt.state == State.COMPLETED else attempt.exit_code or 1
 
 
 def _previous(folder: RunFolder, spec: RunSpec, launch: int, job_id: str) -> Optional[Attempt]:
     """This launch's last attempt. A scheduler may requeue by itself after a node failure, whatever retries are left."""
     last = folder.attempt(folder.look().attempt)
-    if last and last.state == states.RUNNING:
+    if last and last.state == State.RUNNING:
         # A job runs once at a time, and a newer launch exists only because the older one's job had ended.
         twin = last.launch == launch and last.slurm_job_id != job_id
         if last.launch <= launch and not (twin and process.is_alive(last.worker, folder.of_attempt(last.number))):

@@ -8,8 +8,8 @@ from typing import Optional
 
 from launcher.base import records
 from launcher.executors import registry
-from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.states import State
 from launcher.runs.status import read_run
 from launcher.runs.sweep import Ending, Sweep, SweepFolder, ended_alike
 
@@ -30,7 +30,7 @@ def _why_halt(sweep: SweepFolder, rules: Sweep, ending: Optional[Attempt]) -> Op
     """Enters the ending among the sweep's first. Once they differ, or one is no failure, no more are looked at."""
     if not rules.halt_after or sweep.has("hopeful"):
         return None
-    own = Ending(ending.state, ending.cause, ending.exit_code) if ending and ending.state != states.CANCELLED else None
+    own = Ending(ending.state, ending.cause, ending.exit_code) if ending and ending.state != State.CANCELLED else None
     first: list[Ending] = []
     for number in range(1, rules.halt_after + 1):
         path = sweep.file(f"ending-{number}.json")
@@ -40,7 +40,7 @@ def _why_halt(sweep: SweepFolder, rules: Sweep, ending: Optional[Attempt]) -> Op
         if not found:
             return None
         first.append(found)
-        if found.state != states.FAILED or found != first[0]:
+        if found.state != State.FAILED or found != first[0]:
             records.touch(sweep.file("hopeful"))
             return None
     if not ended_alike(first, rules.halt_after):
@@ -54,7 +54,7 @@ def _cancel_unstarted(sweep: SweepFolder, rules: Sweep, reason: str) -> None:
     for member in sweep.members():
         run, launch, attempt = read_run(sweep.results_dir, member.id, registry.presence)
         is_ours = launch and launch.sweep == sweep.token
-        if is_ours and run.state in (states.PENDING, states.UNKNOWN) and not (attempt and attempt.launch == run.launch):
+        if is_ours and run.state in (State.PENDING, State.UNKNOWN) and not (attempt and attempt.launch == run.launch):
             RunFolder(run.dir).mark(run.launch, "cancel", reason)
             unstarted.append(run)
     registry.executor(rules.executor).cancel(unstarted)

@@ -7,9 +7,9 @@ from typing import Any
 
 from launcher.base import process, records
 from launcher.base.locks import folder_lock
-from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _MARK = "stored-as.json"
@@ -47,11 +47,11 @@ def backfill(spec: RunSpec, status: RunStatus) -> list[str]:
         if other and other.is_live([attempt.worker for attempt in attempts]):
             return [f"nothing was stored, since {other.worker.host} is running it into {store.uri}"]
         if other and other.started not in ours:
-            if other.state == states.COMPLETED and generation >= launch.generation:
+            if other.state == State.COMPLETED and generation >= launch.generation:
                 return [f"nothing was stored, since {store.uri} holds it as {other.worker.host} completed it"]
             generation += 1  # two trainings must not be mixed
         adopted = Attempt(0, launch.number, process.identify(os.getpid()), launch.created)
-        ending = replace(attempts[-1] if attempts else adopted, state=states.COMPLETED, metrics=status.metrics)
+        ending = replace(attempts[-1] if attempts else adopted, state=State.COMPLETED, metrics=status.metrics)
         launch = replace(launch, generation=max(generation, launch.generation))
         Sync(spec, folder, launch, lambda: ending, said.append).store_completed(ending)
         records.write_bytes(folder.own(_MARK), json.dumps(_asked(spec)).encode())

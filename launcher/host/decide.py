@@ -10,18 +10,18 @@ from typing import Any, Callable, Optional
 from launcher.base.codec import altered
 from launcher.executors import registry
 from launcher.host import earlier_hashes
-from launcher.host.decision import ADOPT, CONTINUE, LIVE, RERUN, SKIP, START, UNKNOWN, Decision
+from launcher.host.decision import Action, Decision
 from launcher.host.parallel_read import read_each
 from launcher.host.preview import previewed
 from launcher.host.store_state import consult
 from launcher.runs import states
 from launcher.runs.folder import HASH_DIGITS, RECORDS, Attempt, Code, Launch, RunFolder, find_ids, ids_by_hash, new_id
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import BLANK, RunStatus, read_run
 from launcher.worker.command.arguments import leaves
 from launcher.worker.outcome import file_says_complete
 
-_TAKEN = "taken"  # in place of an action: the folder holds a run that got something different
 _OnDisk = Callable[[dict[int, RunSpec]], dict[int, Decision]]
 
 
@@ -38,7 +38,7 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
         dirs = [f"{spec.results_dir}/{run_id}" for spec, run_id in known]
         decided = iter(read_each(dirs, lambda index: _decide(*known[index], code, rerun)))
         return {
-            i: next(decided) if ids[i] else Decision(START, _unlaunched(spec, new_id(spec)))
+            i: next(decided) if ids[i] else Decision(Action.START, _unlaunched(spec, new_id(spec)))
             for i, spec in specs.items()
         }
 
@@ -58,7 +58,7 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
 
     decisions = []
     for spec, decision in zip(runs, found.values()):
-        others = unfinished(spec.results_dir, spec.name) if decision.action == START else None
+        others = unfinished(spec.results_dir, spec.name) if decision.action == Action.START else None
         twin = others.get(_without_gpus(spec.identity)) if others else None
         if twin:
             note = f"{twin[0]} is unfinished and differs only in its GPUs ({twin[1]}); this one starts from scratch"
@@ -73,9 +73,9 @@ def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk
     fresh = {
         i: spec
         for i, spec in enumerate(runs)
-        if found[i].action == START and earlier_hashes.may_be_taken_in_store(spec)
+        if found[i].action == Action.START and earlier_hashes.may_be_taken_in_store(spec)
     }
-    taken = [i for i, decision in found.items() if decision.action == _TAKEN]
+    taken = [i for i, decision in found.items() if decision.action == Action.TAKEN]
     taken += [
         i
         for i, record in earlier_hashes.read_from_stores(fresh).items()
@@ -85,27 +85,33 @@ def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk
         for index in taken:
             runs[index] = earlier_hashes.under_spare_hash(runs[index])
         found.update(on_disk({index: runs[index] for index in taken}))
-        taken = [index for index in taken if found[index].action == _TAKEN]
+        taken = [index for index in taken if found[index].action == Action.TAKEN]
 
 
 def _take_earlier_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
     """A run that is not stored under its hash goes by its earlier one, if it is stored under that."""
     unfound = {
-        i: spec for i, spec in enumerate(runs) if spec.earlier_hash and (found[i].action == START or found[i].problem)
+        i: spec
+        for i, spec in enumerate(runs)
+        if spec.earlier_hash and (found[i].action == Action.START or found[i].problem)
     }
     if not unfound:
         return
     in_store = earlier_hashes.read_from_stores({i: spec for i, spec in unfound.items() if not found[i].problem})
     earlier = {i: earlier_hashes.under_earlier_hash(spec) for i, spec in unfound.items() if i not in in_store}
     decisions = on_disk(earlier)
-    in_store = earlier_hashes.read_from_stores({i: spec for i, spec in earlier.items() if decisions[i].action == START})
+    in_store = earlier_hashes.read_from_stores(
+        {i: spec for i, spec in earlier.items() if decisions[i].action == Action.START}
+    )
     used = {(spec.name, spec.run_name, spec.hash) for spec in runs}
     for index, spec in earlier.items():
         decision, record = decisions[index], in_store.get(index)
         if record and not earlier_hashes.is_proven_in_store(spec, record):
             decision = replace(decision, notes=(earlier_hashes.UNPROVEN,))
         is_there = (
-            not earlier_hashes.differs_in_store(spec, record) if record else decision.action not in (START, _TAKEN)
+            not earlier_hashes.differs_in_store(spec, record)
+            if record
+            else decision.action not in (Action.START, Action.TAKEN)
         )
         if is_there and (spec.name, spec.run_name, spec.hash) not in used:
             used.add((spec.name, spec.run_name, spec.hash))
@@ -122,26 +128,26 @@ def _unlaunched(spec: RunSpec, run_id: str) -> RunStatus:
 
 def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool) -> Decision:
     status, launch, attempt = read_run(spec.results_dir, run_id, registry.presence)
-    if status.state == states.UNKNOWN:
-        return Decision(UNKNOWN, status)
-    if status.state == states.PENDING and not status.launch:
+    if status.state == State.UNKNOWN:
+        return Decision(Action.UNKNOWN, status)
+    if status.state == State.PENDING and not status.launch:
         return _decide_foreign(spec, _unlaunched(spec, run_id), rerun)
-    changes = list(earlier_hashes.differences(spec, launch, status.state == states.COMPLETED)) if launch else []
+    changes = list(earlier_hashes.differences(spec, launch, status.state == State.COMPLETED)) if launch else []
     if changes and not spec.run_name:
-        return Decision(_TAKEN, status)
+        return Decision(Action.TAKEN, status)
     if status.state in states.LIVE and rerun:
-        return Decision(LIVE, status, problem=("--rerun", f"{run_id} is {status.state}. Cancel it first."))
+        return Decision(Action.LIVE, status, problem=("--rerun", f"{run_id} is {status.state}. Cancel it first."))
     if rerun:
-        return Decision(RERUN, status)
+        return Decision(Action.RERUN, status)
     if launch and (changes or launch.run["hash"] != spec.hash):
         listed = "; ".join(list(_differences(launch.run["identity"], spec.identity)) or changes)
         fix = "Choose another run_name, or add --rerun to set the old run aside."
-        return Decision(SKIP, status, problem=("run_name", f"{run_id} holds a different run ({listed}). {fix}"))
+        return Decision(Action.SKIP, status, problem=("run_name", f"{run_id} holds a different run ({listed}). {fix}"))
     if status.state in states.LIVE:
-        return Decision(LIVE, status)
+        return Decision(Action.LIVE, status)
     notes = tuple(_changes(spec, code, launch, attempt)) if launch and status.attempt_count else ()
     return Decision(
-        SKIP if status.state == states.COMPLETED else CONTINUE,
+        Action.SKIP if status.state == State.COMPLETED else Action.CONTINUE,
         status,
         notes,
         generation=launch.generation if launch else 1,
@@ -152,13 +158,13 @@ def _decide_foreign(spec: RunSpec, status: RunStatus, rerun: bool) -> Decision:
     """A folder that we have no record of: missing, or left by whatever ran the job before us."""
     problem = _nesting(spec.results_dir, status.id)
     if problem:
-        return Decision(START, status, problem=("run_name", f"{problem}. Choose another name."))
+        return Decision(Action.START, status, problem=("run_name", f"{problem}. Choose another name."))
     if rerun and os.path.isdir(status.dir):
-        return Decision(RERUN, status)
+        return Decision(Action.RERUN, status)
     when = spec.reporting.complete_when
     if when and file_says_complete(when, status.dir):
-        return Decision(ADOPT, replace(status, state=states.COMPLETED, detail="adopted"))
-    return Decision(START, status)
+        return Decision(Action.ADOPT, replace(status, state=State.COMPLETED, detail="adopted"))
+    return Decision(Action.START, status)
 
 
 def _nesting(results_dir: str, run_id: str) -> Optional[str]:

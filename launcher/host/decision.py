@@ -3,15 +3,27 @@
 from dataclasses import dataclass
 from typing import Optional
 
+from launcher.base.codec import Word
 from launcher.runs.status import RunStatus
 
-START, CONTINUE, RERUN, ADOPT, SKIP, LIVE, UNKNOWN = "start", "continue", "rerun", "adopt", "skip", "live", "unknown"
-LAUNCHING = (START, CONTINUE, RERUN)
+
+class Action(Word):
+    START = "start"
+    CONTINUE = "continue"
+    RERUN = "rerun"
+    ADOPT = "adopt"
+    SKIP = "skip"
+    LIVE = "live"
+    UNKNOWN = "unknown"
+    TAKEN = "taken"  # a different run has the folder; deciding goes on with the next one, so no command sees this
+
+
+LAUNCHING = (Action.START, Action.CONTINUE, Action.RERUN)
 
 
 @dataclass(frozen=True)
 class Decision:
-    action: str
+    action: Action
     status: RunStatus
     notes: tuple[str, ...] = ()
     problem: Optional[tuple[str, ...]] = None  # a key and a message

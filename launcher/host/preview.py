@@ -8,7 +8,7 @@ from typing import Optional
 from launcher.base.codec import altered
 from launcher.executors import registry
 from launcher.hardware.gpus import device_env
-from launcher.host.decision import CONTINUE, LAUNCHING, RERUN, START, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.runs.folder import Code, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.snapshots.relocate import all_relocated
@@ -44,8 +44,8 @@ def _with_command(spec: RunSpec, code: Optional[Code], decision: Decision) -> De
     if decision.action not in LAUNCHING and status.command:
         return decision
     folder = RunFolder(status.dir)
-    number = 1 if decision.action == RERUN else status.attempt_count + 1
-    has_files = decision.action == CONTINUE or (decision.action == START and spec.run_name)
+    number = 1 if decision.action == Action.RERUN else status.attempt_count + 1
+    has_files = decision.action == Action.CONTINUE or (decision.action == Action.START and spec.run_name)
     resumed = newest_checkpoint(spec, folder)[0] if has_files else None
     path = resumed.path if resumed else spec.files.init_from
     values = run_values(spec, status.id, folder, number, now=time.time(), resume_from=path, port="PORT")

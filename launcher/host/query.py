@@ -11,6 +11,7 @@ from launcher.host.parallel_read import read_each
 from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder, find_ids
 from launcher.runs.spec import RunSpec, Storage
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus, read_status
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.log import read_tail
@@ -57,8 +58,8 @@ def list_runs(results_dir: str) -> list[RunStatus]:
 def statuses(refs: list[Ref]) -> list[RunStatus]:
     fresh = (read_status(ref.results_dir, ref.id, registry.presence) for ref in refs)
     return [
-        replace(run, state=states.CANCELLED, detail="its folder is gone")
-        if run.state == states.PENDING and not run.launch
+        replace(run, state=State.CANCELLED, detail="its folder is gone")
+        if run.state == State.PENDING and not run.launch
         else run
         for run in fresh
     ]
@@ -67,16 +68,16 @@ def statuses(refs: list[Ref]) -> list[RunStatus]:
 def cancel(refs: list[Ref], at_once: bool) -> None:
     runs = statuses(refs)
     # Pending runs first, or they would start on the devices that the others free.
-    for run in sorted(runs, key=lambda run: run.state != states.PENDING):
+    for run in sorted(runs, key=lambda run: run.state != State.PENDING):
         folder = RunFolder(run.dir)
-        if run.state in (*states.LIVE, states.UNKNOWN) and os.path.isdir(run.dir):
+        if run.state in (*states.LIVE, State.UNKNOWN) and os.path.isdir(run.dir):
             folder.mark(run.launch, "cancel")
             if at_once:
                 folder.mark(run.launch, "kill")
         else:
             kill_lost(run)
     # A running job is left to its worker: a scheduler's own grace may be shorter than the job's.
-    ended = (states.PENDING, states.UNKNOWN, states.RUNNING) if at_once else (states.PENDING,)
+    ended = (State.PENDING, State.UNKNOWN, State.RUNNING) if at_once else (State.PENDING,)
     for name in {run.executor for run in runs if run.executor}:
         registry.executor(name).cancel([run for run in runs if run.executor == name and run.state in ended])
 
@@ -89,7 +90,7 @@ def kill_lost(run: RunStatus) -> None:
     """End the processes of an attempt whose worker died without anyone recording it."""
     folder = RunFolder(run.dir)
     attempt = folder.attempt(run.attempt_count)
-    unsettled = attempt and attempt.state == states.RUNNING
+    unsettled = attempt and attempt.state == State.RUNNING
     if attempt and unsettled and not process.is_alive(attempt.worker, folder.of_attempt(attempt.number)):
         kill_survivors(attempt.worker)
     elif run.attempt_count and not attempt:

@@ -10,11 +10,11 @@ from typing import Optional
 
 from launcher.base.problems import Problem, Refused
 from launcher.host.backfill import is_behind
-from launcher.host.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, START, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.host.reread import asks_for_more
-from launcher.runs import states
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.storage import stored_runs
 from launcher.storage.stores import open_store
 from launcher.storage.stores.protocol import Store
@@ -31,7 +31,7 @@ def consult(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list
     stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}
     decisions, behind = list(decisions), set()
     for i, (spec, decision) in enumerate(zip(runs, decisions)):
-        if decision.action != SKIP or decision.problem:
+        if decision.action != Action.SKIP or decision.problem:
             continue
         if reread := asks_for_more(spec, decision.status):
             decisions[i] = replace(decision, reread=True)
@@ -94,20 +94,22 @@ def _ask(store: Store, spec: RunSpec, decision: Decision, rerun: bool) -> Decisi
         host, age = stored.worker.host, max(0.0, time.time() - stored.heartbeat)
         detail = f"on {host}, heard from {age:.0f} s ago"
         fix = f"If {host} is gone, add storage.take_over=true, or wait {stored.fresh_for_s - age:.0f} s"
-        live = replace(status, state=states.RUNNING, cause=None, detail=detail, metrics=stored.metrics, elsewhere=True)
+        live = replace(status, state=State.RUNNING, cause=None, detail=detail, metrics=stored.metrics, elsewhere=True)
         problem = ("--rerun", f"{status.id} is running {detail}. {fix}.") if rerun else None
-        return Decision(LIVE, live, (f"it is running {detail}. {fix}",), problem)
+        return Decision(Action.LIVE, live, (f"it is running {detail}. {fix}",), problem)
     if rerun:
         return replace(decision, generation=generation + 1)
     if decision.generation > generation:  # a --rerun of ours that has not reached the store yet
         return decision
-    if stored.state == states.COMPLETED:
-        done = replace(status, state=states.COMPLETED, cause=None, detail="adopted", metrics=stored.metrics)
-        return Decision(ADOPT, done, generation=generation)
+    if stored.state == State.COMPLETED:
+        done = replace(status, state=State.COMPLETED, cause=None, detail="adopted", metrics=stored.metrics)
+        return Decision(Action.ADOPT, done, generation=generation)
     if status.launch and decision.generation < generation:
         note = "it was started afresh elsewhere, and goes on from the store"
-        return Decision(RERUN, status, (note,), generation=generation)
-    return replace(decision, action=CONTINUE if decision.action == START else decision.action, generation=generation)
+        return Decision(Action.RERUN, status, (note,), generation=generation)
+    return replace(
+        decision, action=Action.CONTINUE if decision.action == Action.START else decision.action, generation=generation
+    )
 
 
 def _starts_from_nothing(spec: RunSpec, decision: Decision, store: Optional[Store]) -> bool:
@@ -116,7 +118,7 @@ def _starts_from_nothing(spec: RunSpec, decision: Decision, store: Optional[Stor
     folder = RunFolder(decision.status.dir)
     if decision.action not in LAUNCHING or spec.files.init_from:
         return False
-    if decision.action != RERUN and (newest_checkpoint(spec, folder)[0] or os.path.isdir(folder.own("kept"))):
+    if decision.action != Action.RERUN and (newest_checkpoint(spec, folder)[0] or os.path.isdir(folder.own("kept"))):
         return False
     prefix = f"{stored_runs.run_key(spec)}/{decision.generation}/checkpoints"
     return not (store and any(stored.complete for stored in list_checkpoints(store, prefix)))

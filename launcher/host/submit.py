@@ -12,11 +12,12 @@ from launcher.executors import registry
 from launcher.executors.interface import Submission, Task
 from launcher.host.advance import advance
 from launcher.host.decide import decide
-from launcher.host.decision import ADOPT, CONTINUE, LAUNCHING, LIVE, RERUN, SKIP, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.host.query import kill_lost
 from launcher.runs import states
 from launcher.runs.folder import RECORDS, SET_ASIDE, Budget, Code, Launch, Owner, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import read_status
 from launcher.runs.sweep import Member, Sweep, SweepFolder
 from launcher.transport.calls import call
@@ -108,7 +109,7 @@ def _still_due(order: Order) -> tuple[list[Decision], dict[int, int]]:
     for index, (spec, decision) in enumerate(zip(order.runs, decide(order.runs, order.code, order.rerun))):
         place, launch = members.get(decision.status.id, (0, None))
         if decision.action in LAUNCHING and not decision.problem and launch != _next_launch(decision):
-            decision = Decision(SKIP, decision.status, ("another command has just had it; repeat this one",))
+            decision = Decision(Action.SKIP, decision.status, ("another command has just had it; repeat this one",))
         decisions.append(_prepare(spec, decision))
         if decisions[-1].action in LAUNCHING:
             places[place] = index
@@ -116,17 +117,19 @@ def _still_due(order: Order) -> tuple[list[Decision], dict[int, int]]:
 
 
 def _next_launch(decision: Decision) -> int:
-    return 1 if decision.action == RERUN else decision.status.launch + 1
+    return 1 if decision.action == Action.RERUN else decision.status.launch + 1
 
 
 def _prepare(spec: RunSpec, decision: Decision) -> Decision:
     status = decision.status
     if decision.problem:
-        return replace(decision, action=LIVE if status.state in states.LIVE else SKIP, notes=decision.problem[1:])
-    if decision.action in (CONTINUE, RERUN):
+        return replace(
+            decision, action=Action.LIVE if status.state in states.LIVE else Action.SKIP, notes=decision.problem[1:]
+        )
+    if decision.action in (Action.CONTINUE, Action.RERUN):
         # Now, not at its turn: what is left of it may hold the device that an earlier run of the queue waits for.
         kill_lost(status)
-    if decision.action == ADOPT:
+    if decision.action == Action.ADOPT:
         folder = RunFolder(status.dir)
         metrics = status.metrics or result_metrics(spec.reporting, status.dir)
         if folder.claim(
@@ -134,7 +137,7 @@ def _prepare(spec: RunSpec, decision: Decision) -> Decision:
         ):
             records.touch(folder.own("completed"))
         return replace(decision, status=read_status(status.results_dir, status.id, registry.presence))
-    if decision.action == RERUN:
+    if decision.action == Action.RERUN:
         parent, name = os.path.split(status.dir)
         places = (f"{parent}/{SET_ASIDE}/{name}.{number}" for number in itertools.count(1))
         place = next(path for path in places if not os.path.lexists(path))
@@ -150,9 +153,9 @@ def _prepare(spec: RunSpec, decision: Decision) -> Decision:
 def _claim(decision: Decision, launch: Launch, executor: str) -> Decision:
     status = decision.status
     if not RunFolder(status.dir).claim(launch):
-        return Decision(LIVE, read_status(status.results_dir, status.id, registry.presence))
-    pending = replace(status, state=states.PENDING, launch=launch.number, executor=executor)
-    if decision.action in (CONTINUE, RERUN):
+        return Decision(Action.LIVE, read_status(status.results_dir, status.id, registry.presence))
+    pending = replace(status, state=State.PENDING, launch=launch.number, executor=executor)
+    if decision.action in (Action.CONTINUE, Action.RERUN):
         pending = replace(pending, cause=None, detail=None, exit_code=None, started=None, ended=None, devices=())
         pending = replace(pending, job_id=None)
     return replace(decision, status=pending)

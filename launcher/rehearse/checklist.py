@@ -4,17 +4,17 @@ import os
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
 
+from launcher.base.codec import Word
 from launcher.rehearse.course import Act, Rehearsal, wanted_metrics, went_on
-from launcher.runs import states
+from launcher.runs.states import State
 
 _MOST_NAMED = 4
 _KILLED = 128 + signal.SIGKILL
 _MORE_TIME = "Give it longer with --timeout."
 
 
-class Verdict(str, Enum):
+class Verdict(Word):
     OK = "ok"
     WARNING = "warning"  # worth changing, but no work would be lost
     FAILED = "failed"
@@ -44,7 +44,7 @@ def _course(seen: Rehearsal) -> Iterator[Line]:
         verdict = Verdict.UNPROVEN if seen.before_stop.ran_out else Verdict.FAILED
         yield Line("start", verdict, f"The job did not start: {why}. {_MORE_TIME * seen.before_stop.ran_out}".rstrip())
         return
-    if not attempt.warned and attempt.state not in (states.COMPLETED, states.RUNNING) and attempt.exit_code != 0:
+    if not attempt.warned and attempt.state not in (State.COMPLETED, State.RUNNING) and attempt.exit_code != 0:
         text = f"The job {_ending(stopped)} before it was stopped. Check job.params and job.args."
         yield Line("start", Verdict.FAILED, text, stopped.sight.log_tail)
         return
@@ -100,7 +100,7 @@ def _stop(seen: Rehearsal) -> Iterator[Line]:
 def _resume(seen: Rehearsal, resumed: Act) -> Iterator[Line]:
     attempt, save, spec = resumed.sight.attempt, seen.stopped.sight.save, seen.spec
     assert save
-    if not attempt or (attempt.state == states.RUNNING and not attempt.command):
+    if not attempt or (attempt.state == State.RUNNING and not attempt.command):
         why = resumed.run.detail or "it was still waiting"
         yield Line("resume", Verdict.UNPROVEN, f"The job did not start again: {why}. {_MORE_TIME}")
         return
@@ -109,7 +109,7 @@ def _resume(seen: Rehearsal, resumed: Act) -> Iterator[Line]:
         text = f"The job was not given {save.name} again. Check {key}."
         yield Line("resume", Verdict.FAILED, text, resumed.sight.log_tail)
         return
-    if attempt.state == states.FAILED:
+    if attempt.state == State.FAILED:
         text = f"The job {_ending(resumed)} when it was to resume from {save.name}. Check job.resume_args."
         yield Line("resume", Verdict.FAILED, text, resumed.sight.log_tail)
         return

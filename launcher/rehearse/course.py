@@ -16,6 +16,7 @@ from launcher.host.rehearsal import Sight
 from launcher.runs import states
 from launcher.runs.folder import RECORDS
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.transport.calls import call
 from launcher.worker.metrics.collect import step_of
@@ -104,7 +105,7 @@ class _Director:
         elsewhere = (
             call(self._spec.tunnel, rehearsal.written_elsewhere, self._ref(), self._spec, since) if attempt else []
         )
-        if stopped.ran_out or not stopped.sight.save or stopped.run.state == states.COMPLETED:
+        if stopped.ran_out or not stopped.sight.save or stopped.run.state == State.COMPLETED:
             return Rehearsal(self._spec, before, stopped, None, elsewhere)
         if self._spec.storage.uri:
             call(self._spec.tunnel, rehearsal.remove_run, self._ref())
@@ -136,7 +137,7 @@ class _Director:
             assert self._run
             (self._run,) = query.refresh([self._run])
             act = Act(self._run, call(self._spec.tunnel, rehearsal.look, self._ref(), self._spec))
-            if act.run.state not in (*states.LIVE, states.UNKNOWN) or condition(act):
+            if act.run.state not in (*states.LIVE, State.UNKNOWN) or condition(act):
                 return act
             if time.monotonic() > until:
                 return replace(act, ran_out=True)

@@ -17,7 +17,7 @@ from typing import Any, Optional
 from launcher.base import codec, records
 from launcher.base.process import Process
 from launcher.runs.spec import RunSpec
-from launcher.runs.states import RUNNING
+from launcher.runs.states import State
 
 RECORDS = ".launcher"
 SET_ASIDE = ".previous"  # beside the runs of an experiment
@@ -80,7 +80,7 @@ class Attempt:
     launch: int
     worker: Process
     started: float
-    state: str = RUNNING
+    state: State = State.RUNNING
     ended: Optional[float] = None
     cause: Optional[str] = None
     exit_code: Optional[int] = None

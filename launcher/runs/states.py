@@ -3,17 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Optional
 
-PENDING = "pending"
-RUNNING = "running"
-COMPLETED = "completed"
-FAILED = "failed"
-CANCELLED = "cancelled"
-INTERRUPTED = "interrupted"
-UNKNOWN = "unknown"
+from launcher.base.codec import Word
 
-ALL = (COMPLETED, RUNNING, PENDING, FAILED, INTERRUPTED, CANCELLED, UNKNOWN)
-LIVE = (PENDING, RUNNING)
-RESUMABLE = (FAILED, CANCELLED, INTERRUPTED)
+
+class State(Word):
+    """In the order in which they are counted for the user."""
+
+    COMPLETED = "completed"
+    RUNNING = "running"
+    PENDING = "pending"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"
+    CANCELLED = "cancelled"
+    UNKNOWN = "unknown"
+
+
+LIVE = (State.PENDING, State.RUNNING)
+RESUMABLE = (State.FAILED, State.CANCELLED, State.INTERRUPTED)
 
 MORE_MEMORY = "raise hardware.memory, or use fewer loader workers"
 
@@ -23,8 +29,8 @@ def may_retry(cause: Optional[str], earlier: Sequence[Optional[str]], retries: M
     return cause is not None and earlier.count(cause) < retries.get(cause, 0)
 
 
-def when_gone(warned: Optional[str]) -> tuple[str, Optional[str]]:
+def when_gone(warned: Optional[str]) -> tuple[State, Optional[str]]:
     """The state and cause of an attempt whose worker died, perhaps while it was stopping the job."""
-    if warned == CANCELLED:
-        return CANCELLED, None
-    return FAILED if warned == "stalled" else INTERRUPTED, warned or "lost"
+    if warned == State.CANCELLED:
+        return State.CANCELLED, None
+    return State.FAILED if warned == "stalled" else State.INTERRUPTED, warned or "lost"

@@ -11,7 +11,7 @@ from launcher.base.codec import altered
 from launcher.runs import cost
 from launcher.runs.folder import Attempt, Launch, Listing, RunFolder
 from launcher.runs.spec import Tunnel
-from launcher.runs.states import CANCELLED, COMPLETED, FAILED, PENDING, RUNNING, UNKNOWN, when_gone
+from launcher.runs.states import State, when_gone
 from launcher.runs.sweep import SweepFolder
 
 
@@ -23,7 +23,7 @@ class Presence:
     detail: Optional[str] = None
     job_id: Optional[str] = None  # the scheduler's
     queued: bool = False  # alive, but not executing
-    verdict: Optional[tuple[str, Optional[str]]] = None  # the state and cause, where the scheduler ended it
+    verdict: Optional[tuple[State, Optional[str]]] = None  # the state and cause, where the scheduler ended it
     crashed: bool = False  # the scheduler's job ended by itself
     seen_to_end: bool = False  # the scheduler shows its job as ended, which is more than not showing it
 
@@ -32,7 +32,7 @@ class Presence:
 class RunStatus:
     id: str
     results_dir: str
-    state: str
+    state: State
     cause: Optional[str] = None
     detail: Optional[str] = None
     name: str = ""
@@ -63,9 +63,9 @@ class RunStatus:
         return RunFolder(self.dir).of_attempt(self.attempt_count, "log") if self.attempt_count else None
 
 
-BLANK = RunStatus("", "", PENDING)
+BLANK = RunStatus("", "", State.PENDING)
 Ask = Callable[[str, Launch], Presence]  # takes the results folder
-_Verdict = tuple[str, Optional[str], Optional[str], Optional[str]]  # state, cause, detail, job id
+_Verdict = tuple[State, Optional[str], Optional[str], Optional[str]]  # state, cause, detail, job id
 
 
 def read_status(results_dir: str, run_id: str, ask: Ask) -> RunStatus:
@@ -81,26 +81,26 @@ def read_run(results_dir: str, run_id: str, ask: Ask) -> tuple[RunStatus, Option
             launch, attempt = folder.launch(listing.launch), folder.attempt(listing.attempt)
             state, cause, detail, job_id = _judge(folder, listing, launch, attempt, partial(ask, results_dir))
             # Its writers may have finished, and left, between our reading the records and our asking for them.
-            settled = state in (COMPLETED, RUNNING, PENDING) or not listing.launch
+            settled = state in (State.COMPLETED, State.RUNNING, State.PENDING) or not listing.launch
             if settled or (folder.look() == listing and folder.attempt(listing.attempt) == attempt):
                 break
     except OSError as error:
-        return RunStatus(run_id, results_dir, UNKNOWN, detail=f"cannot read its records: {error}"), None, None
+        return RunStatus(run_id, results_dir, State.UNKNOWN, detail=f"cannot read its records: {error}"), None, None
     fields: dict[str, Any] = {
         "id": run_id, "results_dir": results_dir, "state": state, "cause": cause, "detail": detail,
         "job_id": job_id, "launch": listing.launch, "attempt_count": listing.attempt, "params": {}, "metrics": {},
     }  # fmt: skip
     if launch:
         run = launch.run
-        if state == PENDING and not job_id and SweepFolder(results_dir, launch.sweep or "").has("backlog"):
+        if state == State.PENDING and not job_id and SweepFolder(results_dir, launch.sweep or "").has("backlog"):
             fields["awaited_sweep"] = launch.sweep
         fields.update(name=run["name"], executor=run["cluster"]["executor"], params=run["program"]["params"])
         fields.update(objective=(run["reporting"]["objective"] or {}).get("metric"), metrics=launch.adopted or {})
     if attempt:
         fields.update(command=attempt.command, metrics={**attempt.metrics, **fields["metrics"]})
-        until = time.time() if state == RUNNING else attempt.ended or _last_seen(folder, attempt)
+        until = time.time() if state == State.RUNNING else attempt.ended or _last_seen(folder, attempt)
         fields["gpu_hours"], fields["cost"] = cost.used(attempt, until)
-        if state != PENDING and (attempt.launch == listing.launch or attempt.state == COMPLETED):
+        if state != State.PENDING and (attempt.launch == listing.launch or attempt.state == State.COMPLETED):
             fields.update(exit_code=attempt.exit_code, devices=attempt.devices)
             fields.update(started=attempt.started, ended=attempt.ended)
     return altered(BLANK, **fields), launch, attempt
@@ -121,48 +121,50 @@ def _judge(
     ask: Callable[[Launch], Presence],
 ) -> _Verdict:
     job_id = attempt.slurm_job_id if attempt else None
-    if listing.completed or (attempt and attempt.state == COMPLETED) or (launch and launch.adopted is not None):
-        detail = attempt.detail if attempt and attempt.state == COMPLETED else None if listing.attempt else "adopted"
-        return COMPLETED, None, detail, job_id
+    if listing.completed or (attempt and attempt.state == State.COMPLETED) or (launch and launch.adopted is not None):
+        detail = (
+            attempt.detail if attempt and attempt.state == State.COMPLETED else None if listing.attempt else "adopted"
+        )
+        return State.COMPLETED, None, detail, job_id
     if not listing.launch:
-        return PENDING, None, None, None
+        return State.PENDING, None, None, None
     current = attempt if attempt and attempt.launch == listing.launch else None
-    if current and current.state != RUNNING and not current.retry:
+    if current and current.state != State.RUNNING and not current.retry:
         return current.state, current.cause, current.detail, job_id
-    if listing.marked("cancel") and not (current and current.state == RUNNING):
-        return CANCELLED, None, folder.why(listing.launch, "cancel"), job_id if current else None
+    if listing.marked("cancel") and not (current and current.state == State.RUNNING):
+        return State.CANCELLED, None, folder.why(listing.launch, "cancel"), job_id if current else None
     owner = ask(launch) if launch else Presence(False)
     job_id = owner.job_id or (job_id if current else None)
-    if current and current.state == RUNNING:
+    if current and current.state == State.RUNNING:
         return (*_judge_started(folder, listing, current, owner), job_id)
     return (*_judge_waiting(folder, listing, current, owner), job_id)
 
 
 def _judge_started(
     folder: RunFolder, listing: Listing, attempt: Attempt, owner: Presence
-) -> tuple[str, Optional[str], Optional[str]]:
+) -> tuple[State, Optional[str], Optional[str]]:
     worker = process.is_alive(attempt.worker, folder.of_attempt(attempt.number))
     if owner.seen_to_end and not process.is_here(attempt.worker):
         worker = False  # a scheduler knows sooner than a heartbeat does
     if worker or (owner.alive and not owner.queued):  # an owner that has lost a worker is about to record that
-        return RUNNING, None, "stopping" if attempt.warned or listing.marked("cancel") else attempt.detail
+        return State.RUNNING, None, "stopping" if attempt.warned or listing.marked("cancel") else attempt.detail
     if owner.alive:
-        return PENDING, None, owner.detail
+        return State.PENDING, None, owner.detail
     if worker is False and listing.marked("cancel"):
-        return CANCELLED, None, folder.why(listing.launch, "cancel")
+        return State.CANCELLED, None, folder.why(listing.launch, "cancel")
     if owner.alive is None or worker is None:
-        return UNKNOWN, None, owner.detail if owner.alive is None else f"{attempt.worker.host} has gone quiet"
+        return State.UNKNOWN, None, owner.detail if owner.alive is None else f"{attempt.worker.host} has gone quiet"
     return (*(owner.verdict or when_gone(attempt.warned)), owner.detail if owner.verdict else "its worker is gone")
 
 
 def _judge_waiting(
     folder: RunFolder, listing: Listing, last: Optional[Attempt], owner: Presence
-) -> tuple[str, Optional[str], Optional[str]]:
+) -> tuple[State, Optional[str], Optional[str]]:
     if owner.alive:
         waiting = folder.why(listing.launch, "waiting") if listing.marked("waiting") else None
-        return PENDING, None, owner.detail or waiting
+        return State.PENDING, None, owner.detail or waiting
     if owner.alive is None:
-        return UNKNOWN, None, owner.detail
-    if last and not (owner.verdict and owner.verdict[0] == CANCELLED):
+        return State.UNKNOWN, None, owner.detail
+    if last and not (owner.verdict and owner.verdict[0] == State.CANCELLED):
         return last.state, last.cause, last.detail
-    return (*(owner.verdict or ((FAILED, "crash") if owner.crashed else when_gone(None))), owner.detail)
+    return (*(owner.verdict or ((State.FAILED, "crash") if owner.crashed else when_gone(None))), owner.detail)

@@ -15,6 +15,7 @@ from typing import Optional
 
 from launcher.base import records
 from launcher.runs.folder import RECORDS
+from launcher.runs.states import State
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Members:
 
 @dataclass(frozen=True)
 class Ending:
-    state: str
+    state: State
     cause: Optional[str]
     exit_code: Optional[int]
 

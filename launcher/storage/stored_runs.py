@@ -15,9 +15,9 @@ from typing import Any, Optional
 
 from launcher.base import process, records
 from launcher.base.process import Process
-from launcher.runs import states
 from launcher.runs.folder import HASH_DIGITS
 from launcher.runs.spec import Objective, Program, Reporting, RunSpec
+from launcher.runs.states import State
 from launcher.storage.stores.common import each, join
 from launcher.storage.stores.protocol import Store
 
@@ -33,7 +33,7 @@ class StoredRun:
     generation: int
     claim: int
     worker: Process
-    state: str
+    state: State
     started: float
     heartbeat: float
     fresh_for_s: float
@@ -56,7 +56,7 @@ class StoredRun:
 
     def is_live(self, ended: Collection[Process] = ()) -> bool:
         """`ended` are workers known to be gone, whatever their last heartbeat says."""
-        if self.state != states.RUNNING or self.worker in ended:
+        if self.state != State.RUNNING or self.worker in ended:
             return False
         if process.is_here(self.worker):
             return bool(process.is_alive(self.worker, ""))
@@ -117,7 +117,7 @@ def read_stored(store: Store, key: str, generation: int) -> Optional[StoredRun]:
 
 def read_generation(store: Store, prefix: str) -> Optional[StoredRun]:
     record = _read(store, join(prefix, RECORD))
-    if record and record.state == states.COMPLETED:
+    if record and record.state == State.COMPLETED:
         return record
     claim = _newest_claim(store, prefix)
     if claim > (record.claim if record else 0):  # claimed, and no heartbeat yet

@@ -7,8 +7,6 @@ import importlib
 import inspect
 import json
 import os
-import shutil
-import subprocess
 import traceback
 import typing
 from typing import Any
@@ -23,7 +21,6 @@ MARK = b"\x1elauncher\x1e"
 def serve(requests: typing.BinaryIO) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    _find_slurm()
     for line in requests:
         if not line.endswith(b"\n"):
             return  # the connection broke halfway through a request
@@ -45,20 +42,3 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         return {"error": str(error)}
     except Exception:
         return {"error": traceback.format_exc()}
-
-
-def _find_slurm() -> None:
-    """Many sites put Slurm on the PATH of login shells only, and ssh starts none for a command."""
-    if shutil.which("sbatch"):
-        return
-    try:
-        command = ["bash", "-lc", r'printf "\0%s\0%s\0%s\0" "$(command -v sbatch)" "$SLURM_CONF" "$LD_LIBRARY_PATH"']
-        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout
-        sbatch, conf, libraries = os.fsdecode(output).split("\0")[-4:-1]
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return
-    if sbatch.startswith("/"):
-        os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{os.path.dirname(sbatch)}"
-        for name, value in (("SLURM_CONF", conf), ("LD_LIBRARY_PATH", libraries)):
-            if value:
-                os.environ.setdefault(name, value)

@@ -11,9 +11,9 @@ from typing import Callable, NoReturn, Optional
 
 from launcher.base import codec, records
 from launcher.hardware.usage import Sample, sampling
-from launcher.runs import states
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.tune.ending import failure
 from launcher.tune.measure import Meter
 from launcher.tune.progress import Progress
@@ -75,7 +75,7 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
         ended = _follow(bench, folder, worker, meter, setting)
     shutil.rmtree(checkpoint_dir(spec, folder), ignore_errors=True)
     attempt = folder.attempt(1)
-    if attempt and attempt.state == states.RUNNING:
+    if attempt and attempt.state == State.RUNNING:
         attempt = settle_lost(folder, spec, attempt)
     if bench.must_stop() or (attempt and attempt.cause == "preempted"):
         raise Stopped
@@ -84,11 +84,11 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     trial = _with_usage(trial, samples, window[0].at if window else began, ended, bench.cpus)
     speed, noise = meter.throughput()
     cause, exit_code = (attempt.cause, attempt.exit_code) if attempt else (None, None)
-    is_complete = bool(attempt and attempt.state == states.COMPLETED)
+    is_complete = bool(attempt and attempt.state == State.COMPLETED)
     if speed and (is_complete or (meter.has_enough() and cause not in ("gpu_oom", "host_oom"))):
         trial = replace(trial, samples_per_s=speed, noise=noise, data_wait_share=meter.data_wait_share())
     else:
-        if attempt and attempt.state == states.CANCELLED:
+        if attempt and attempt.state == State.CANCELLED:
             bench.progress.check_time()
         tail = read_tail(log, _TAIL_BYTES)
         lines = tail.splitlines()[-_TAIL_LINES:]

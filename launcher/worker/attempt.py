@@ -14,6 +14,7 @@ from launcher.base.locks import folder_lock
 from launcher.runs import cost, states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.worker.command.batch_size import halvings_after
 from launcher.worker.command.prepare import Placement
 from launcher.worker.hold import Gone, Hold
@@ -41,7 +42,7 @@ def run_attempt(
         except FileExistsError:
             return None
         previous = folder.attempt(listing.attempt)
-        if listing.attempt and (not previous or previous.state == states.RUNNING):  # nobody has seen it to its end
+        if listing.attempt and (not previous or previous.state == State.RUNNING):  # nobody has seen it to its end
             tree.kill_orphans(folder.path)
         record = Attempt(
             number, launch.number, process.identify(os.getpid()), time.time(), slurm_job_id=placement.job_id,
@@ -72,7 +73,7 @@ def _execute(running: Running, locks: tuple[int, ...]) -> Attempt:
     except Exception as error:
         is_disk = isinstance(error, OSError) and error.errno in _DISK_FAULTS
         running.log.remark(str(error) if is_disk else traceback.format_exc().rstrip())
-        state, cause = (states.INTERRUPTED, "storage") if is_disk else (states.FAILED, "crash")
+        state, cause = (State.INTERRUPTED, "storage") if is_disk else (State.FAILED, "crash")
         return replace(running.record, state=state, cause=cause, detail=f"the worker: {error}")
 
 
@@ -81,14 +82,14 @@ def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown
     if attempt.cause in spec.limits.retries:
         earlier = [other.cause for other in folder.attempts(attempt.number - 1) if other.launch == attempt.launch]
         retry = states.may_retry(attempt.cause, earlier, spec.limits.retries)
-        if not retry and attempt.cause and (attempt.state == states.INTERRUPTED or spec.limits.retries[attempt.cause]):
+        if not retry and attempt.cause and (attempt.state == State.INTERRUPTED or spec.limits.retries[attempt.cause]):
             advice = _out_of_retries(attempt.cause, spec.limits.retries[attempt.cause])
             attempt = replace(attempt, detail="; ".join(filter(None, [attempt.detail, advice])))
     attempt = replace(attempt, ended=attempt.ended or time.time(), retry=retry)
     try:
         records.write(folder.of_attempt(attempt.number), attempt, keep_unknown=keep_unknown, squeeze=True)
     finally:
-        if attempt.state == states.COMPLETED:  # an empty file fits even on a full disk
+        if attempt.state == State.COMPLETED:  # an empty file fits even on a full disk
             records.touch(folder.own("completed"))
     return attempt
 
@@ -110,8 +111,8 @@ def settle_lost(folder: RunFolder, spec: RunSpec, attempt: Attempt) -> Attempt:
     tree.kill_survivors(attempt.worker)
     last_seen = os.stat(folder.of_attempt(attempt.number)).st_mtime
     cancelled = folder.is_marked(attempt.launch, "cancel")
-    state, cause = states.when_gone(states.CANCELLED if cancelled else attempt.warned)
+    state, cause = states.when_gone(State.CANCELLED if cancelled else attempt.warned)
     lost = replace(attempt, state=state, cause=cause, detail="its worker is gone", ended=last_seen)
     if folder.look().completed:
-        lost = replace(attempt, state=states.COMPLETED, exit_code=0, ended=last_seen)
+        lost = replace(attempt, state=State.COMPLETED, exit_code=0, ended=last_seen)
     return conclude(folder, spec, lost, keep_unknown=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 from launcher.runs.spec import CompleteWhen
-from launcher.runs.states import CANCELLED, COMPLETED, FAILED, INTERRUPTED, MORE_MEMORY
+from launcher.runs.states import MORE_MEMORY, State
 from launcher.worker.command.values import fill_text
 
 YIELD_EXIT = 75
@@ -22,20 +22,20 @@ class Evidence:
     oom_killed: bool = False
 
 
-def classify(seen: Evidence) -> tuple[str, Optional[str]]:
+def classify(seen: Evidence) -> tuple[State, Optional[str]]:
     """The state and its cause. The first match wins."""
-    if seen.warned == CANCELLED:
-        return CANCELLED, None
+    if seen.warned == State.CANCELLED:
+        return State.CANCELLED, None
     if seen.exit_code == 0 and (seen.complete or (seen.complete is None and not seen.warned)):
-        return COMPLETED, None
+        return State.COMPLETED, None
     if seen.warned == "stalled":
-        return FAILED, "stalled"
+        return State.FAILED, "stalled"
     cause = seen.warned or {0: "timeout", YIELD_EXIT: "yielded"}.get(seen.exit_code)
     if cause == "timeout" and seen.progressed is False:
-        return FAILED, "no_progress"
+        return State.FAILED, "no_progress"
     if cause:
-        return INTERRUPTED, cause
-    return FAILED, "gpu_oom" if seen.gpu_oom else "host_oom" if seen.oom_killed else "crash"
+        return State.INTERRUPTED, cause
+    return State.FAILED, "gpu_oom" if seen.gpu_oom else "host_oom" if seen.oom_killed else "crash"
 
 
 def file_says_complete(when: CompleteWhen, run_dir: str) -> bool:

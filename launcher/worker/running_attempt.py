@@ -17,6 +17,7 @@ from launcher.hardware.limits import oom_kills
 from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.storage.stores.protocol import Damaged
 from launcher.worker import ending_signs
 from launcher.worker.bootstrap.readiness import made_ready
@@ -85,12 +86,12 @@ class Running:
         for remark in self.placement.remarks:
             self.log.remark(remark)
         if self.placement.failure:
-            return self._end(states.FAILED, "crash", self.placement.failure)
+            return self._end(State.FAILED, "crash", self.placement.failure)
         # Checked before, as far as can be: a cluster can drop variables on the way, and has some only on its nodes.
         missing = missing_variables(self.spec) + unset_node_variables(self.spec)
         if missing:
             why = f"{', '.join(missing)} did not reach {self.record.worker.host}; the job was not started"
-            return self._end(states.FAILED, "crash", why)
+            return self._end(State.FAILED, "crash", why)
         self.spec, change = halved(as_launched(self.spec, self.launch.code), self.record.halvings)
         if change:
             self.log.remark(f"going on with {change}")
@@ -121,12 +122,12 @@ class Running:
             slow = bool(spec.files.inputs or spec.files.init_from)
             start = (self._meanwhile if slow else _now)(lambda: starting_point(spec, self.folder, self.log.remark))
         except OSError as error:
-            return self._end(states.FAILED if isinstance(error, Damaged) else states.INTERRUPTED, "storage", str(error))
+            return self._end(State.FAILED if isinstance(error, Damaged) else State.INTERRUPTED, "storage", str(error))
         try:
             slow = bool(spec.source or spec.requirements)
             self.spec = (self._meanwhile if slow else _now)(lambda: made_ready(spec, self.log.remark))
         except OSError as error:
-            return self._end(states.FAILED, "crash", str(error))
+            return self._end(State.FAILED, "crash", str(error))
         return self._run_job(start, locks)
 
     def _claim_in_store(self) -> Optional[Attempt]:
@@ -135,14 +136,14 @@ class Running:
 
         self._sync = Sync(self.spec, self.folder, self.launch, lambda: self.record, self.log.remark)
         other = self._meanwhile(self._sync.begin)
-        if other and other.state == states.COMPLETED:
+        if other and other.state == State.COMPLETED:
             self.record = replace(self.record, metrics=other.metrics)
-            return self._end(states.COMPLETED, None, f"completed on {other.worker.host}")
+            return self._end(State.COMPLETED, None, f"completed on {other.worker.host}")
         if other:
-            return self._end(states.CANCELLED, None, f"{other.worker.host} has taken it")
+            return self._end(State.CANCELLED, None, f"{other.worker.host} has taken it")
         if os.path.exists(self.folder.own(_FINISHED)):
             self.log.remark("the job has finished before; only its last upload is redone")
-            return replace(self.record, state=states.COMPLETED, exit_code=0)
+            return replace(self.record, state=State.COMPLETED, exit_code=0)
         return None
 
     def _run_job(self, start: StartingPoint, locks: Sequence[int]) -> Attempt:
@@ -173,7 +174,7 @@ class Running:
         # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
         # And the reason that the job was given may have been a guess.
         late, warned = self._stop(final=True), ending.warned
-        if late and (warned in (None, "preempted", "timeout") or late.reason == states.CANCELLED):
+        if late and (warned in (None, "preempted", "timeout") or late.reason == State.CANCELLED):
             warned = late.reason
         exit_code = true_exit_code(self.dir, ending.exit_code)
         seen = Evidence(
@@ -184,10 +185,10 @@ class Running:
             *ending_signs.out_of_memory(f"{self.dir}/log", exit_code, kills),
         )
         state, cause = classify(seen)
-        if state != states.COMPLETED and not start.warning and not newest_checkpoint(self.spec, folder)[0]:
+        if state != State.COMPLETED and not start.warning and not newest_checkpoint(self.spec, folder)[0]:
             self._warn(why_not_resumed(self.spec, folder))
         self.record = replace(self.record, exit_code=exit_code, metrics={**self.record.metrics, **self.metrics.latest})
-        detail = folder.why(self.launch.number, "cancel") if state == states.CANCELLED else explain(seen, cause)
+        detail = folder.why(self.launch.number, "cancel") if state == State.CANCELLED else explain(seen, cause)
         detail = "; ".join([detail, *self._warnings]) if detail else self.record.detail
         return replace(self.record, state=state, cause=cause, detail=detail)
 
@@ -213,7 +214,7 @@ class Running:
         self.record = replace(self.record, command=job.argv, resumed_from=values["resume_from"])
         self._save()
         stop = self._stop()
-        if stop and stop.reason == states.CANCELLED:  # a cancel that saw no attempt has said that none will run
+        if stop and stop.reason == State.CANCELLED:  # a cancel that saw no attempt has said that none will run
             raise _Stopped(stop.reason)
         argv, env = job.argv, job.env
         if placement.spread:
@@ -226,7 +227,7 @@ class Running:
 
     def _store(self, sync: "Sync", ending: Attempt) -> Attempt:
         """A run is complete only once its last upload is. Any other ending stands whatever becomes of the upload."""
-        is_complete = ending.state == states.COMPLETED
+        is_complete = ending.state == State.COMPLETED
         if is_complete and self.spec.storage.uri:
             records.touch(self.folder.own(_FINISHED))
             with contextlib.suppress(OSError):
@@ -240,7 +241,7 @@ class Running:
                 why = f"the last upload {f'failed: {error}' if isinstance(error, OSError) else 'was cut short'}"
                 self.log.remark(why)
                 if is_complete and self.spec.storage.uri:
-                    ending = replace(ending, state=states.INTERRUPTED, cause="storage", detail=masked(why))
+                    ending = replace(ending, state=State.INTERRUPTED, cause="storage", detail=masked(why))
         return replace(ending, detail="another machine has taken it over") if sync.overtaken else ending
 
     def _meanwhile(self, work: Callable[[], T], *, finishing: bool = False) -> T:
@@ -271,7 +272,7 @@ class Running:
         result: T = outcome[0]
         return result
 
-    def _end(self, state: str, cause: Optional[str], why: Optional[str]) -> Attempt:
+    def _end(self, state: State, cause: Optional[str], why: Optional[str]) -> Attempt:
         """An ending with no job run."""
         why = why and masked(why)
         if why:
@@ -312,9 +313,9 @@ class Running:
             # A newer launch or claim means that another machine took us for dead: two must never write one run.
             is_taken = os.path.exists(folder.of_launch(number + 1)) or (self._sync and self._sync.overtaken)
             if is_taken or folder.is_marked(number, "kill"):
-                return Stop(states.CANCELLED, at_once=True)
+                return Stop(State.CANCELLED, at_once=True)
             if signal.SIGINT in caught or folder.is_marked(number, "cancel"):
-                return Stop(states.CANCELLED)
+                return Stop(State.CANCELLED)
             if self._ledger and self._ledger.is_spent():
                 return Stop("budget")
         ask = self.placement.interruption

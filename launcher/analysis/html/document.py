@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Optional, Union
 
 from launcher.analysis.html.style import STYLE
 
@@ -37,7 +36,7 @@ class Number:
     value: float
 
 
-Cell = Union[str, Number]
+Cell = str | Number
 
 
 def page(title: str, *parts: str) -> str:
@@ -88,16 +87,21 @@ def grid(figures: Iterable[str], *, small: bool = False) -> str:
     return f'<div class="plots{" small" * small}">{"".join(figures)}</div>'
 
 
-def table(rows: Sequence[Sequence[Cell]], kinds: Optional[Sequence[str]] = None, *, sortable: bool = False) -> str:
+def table(rows: Sequence[Sequence[Cell]], kinds: Sequence[str] | None = None, *, sortable: bool = False) -> str:
     """The first row is the heading. `kinds` marks each of the others: best, bad, faint or nothing."""
     names, *body = rows
-    figures = [all(isinstance(cell, Number) or _FIGURE.fullmatch(cell) for cell in each[1:]) for each in zip(*rows)]
+    figures = [
+        all(isinstance(cell, Number) or _FIGURE.fullmatch(cell) for cell in each[1:])
+        for each in zip(*rows, strict=False)
+    ]
     aligns = [' class="number"' * figure for figure in figures]
     label = "<button>{}</button>" if sortable else "{}"
-    head = "".join(f"<th{align}>{label.format(escape(str(name)))}</th>" for name, align in zip(names, aligns))
+    head = "".join(
+        f"<th{align}>{label.format(escape(str(name)))}</th>" for name, align in zip(names, aligns, strict=False)
+    )
     lines = "\n".join(
         f'<tr class="{kind}">{"".join(map(_cell, row, aligns))}</tr>'
-        for row, kind in zip(body, kinds or [""] * len(body))
+        for row, kind in zip(body, kinds or [""] * len(body), strict=False)
     )
     return f'<div class="table"><table><thead><tr>{head}</tr></thead><tbody>{lines}</tbody></table></div>'
 

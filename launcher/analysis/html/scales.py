@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Optional
 
 LARGEST = 1e300  # beyond it, the span of an axis could overflow
 
@@ -15,7 +14,7 @@ class Axis:
     zero: bool = False  # reach down, or up, to 0
     ticks: Sequence[float] = ()  # instead of round numbers
     names: Sequence[str] = ()  # categories, which lie at 0, 1, 2...
-    top: Optional[float] = None  # what lies above it is cut off
+    top: float | None = None  # what lies above it is cut off
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from launcher.analysis.results.table import canonical, is_not_finite, is_number
 from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.files import scalar
 from launcher.config.mixture.sampling import bounds
-from launcher.runs import states
 from launcher.runs.spec import Objective, RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _SEED = re.compile(r"(?i:seeds?)(?![a-z])")
@@ -51,8 +51,8 @@ def from_runs(
     for condition in where:
         runs = _narrowed(runs, condition, keys)
     source = listing(list(dict.fromkeys(run.spec.name for run in runs)))
-    reasons.update(f"unfinished ({run.status.state})" for run in runs if run.status.state != states.COMPLETED)
-    runs = [run for run in runs if run.status.state == states.COMPLETED]
+    reasons.update(f"unfinished ({run.status.state})" for run in runs if run.status.state != State.COMPLETED)
+    runs = [run for run in runs if run.status.state == State.COMPLETED]
     if not runs:
         raise Refused(Problem(source, f"no run has completed: {_tally(reasons)}. See launcher status."))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.analysis.results.table import Order, Row, Table, canonical, is_not_finite, is_number, ordered
-from launcher.runs import states
+from launcher.runs.states import State
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def summarise(table: Table, keys: Sequence[str], order: Order | None) -> list[Gr
 
 
 def _group(rows: Sequence[Row], keys: Sequence[str], metrics: Sequence[str]) -> Group:
-    done = [row for row in rows if row.run.state == states.COMPLETED]
-    notes = Counter(row.run.state for row in rows if row.run.state != states.COMPLETED)
+    done = [row for row in rows if row.run.state == State.COMPLETED]
+    notes = Counter(str(row.run.state) for row in rows if row.run.state != State.COMPLETED)
     for name in metrics:
         values = [row.metrics.get(name) for row in done]
         notes.update(f"with {name} {value}" for value in values if is_not_finite(value))

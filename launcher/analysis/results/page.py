@@ -9,7 +9,7 @@ from launcher.analysis.html.markdown import one_line
 from launcher.analysis.results import export, plots, sources
 from launcher.analysis.results.groups import Group
 from launcher.analysis.results.table import Order, Row, Table, is_number, order_of, sort_rows
-from launcher.runs import states
+from launcher.runs.states import State
 from launcher.worker.metrics import curves
 
 Cells = Sequence[Sequence[document.Cell]]
@@ -73,7 +73,7 @@ def _goal(table: Table, order: Order | None) -> Order | None:
 
 
 def _competes(row: Row, metric: str) -> bool:
-    return row.run.state == states.COMPLETED and is_number(row.metrics.get(metric))
+    return row.run.state == State.COMPLETED and is_number(row.metrics.get(metric))
 
 
 def _summary(table: Table, goal: Order | None, best: Row | None, tally: str) -> list[tuple[str, str]]:

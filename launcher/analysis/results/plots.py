@@ -15,7 +15,7 @@ from launcher.analysis.html.style import COLOURS
 from launcher.analysis.results import export
 from launcher.analysis.results.groups import is_seed
 from launcher.analysis.results.table import Row, Table, canonical, is_not_finite, is_number, rank
-from launcher.runs import states
+from launcher.runs.states import State
 from launcher.worker.metrics.curves import Curve
 
 MOST_KEYS = 40
@@ -93,7 +93,7 @@ def _against(
     for row, place in zip(rows, places, strict=True):
         score: Any = row.metrics.get(metric)
         if place is not None and _is_plottable(score) and score <= limit:
-            completed = row.run.state == states.COMPLETED
+            completed = row.run.state == State.COMPLETED
             beside = 0 if numeric else (seen[place] * 0.618 + 0.5) % 1 * 0.4 - 0.2  # so that none hides another
             seen[place] += 1
             hint = f"{_hint(row, names)}\n{metric} = {label(score, 6)}"

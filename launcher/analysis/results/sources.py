@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from launcher.base.problems import Problem, Refused
 from launcher.control import query
-from launcher.runs import states
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.storage import stored_runs
 from launcher.storage.stores import open_store
@@ -53,7 +53,7 @@ def find(names: Sequence[str], results_dir: str | None = None, endpoint_url: str
         index = positions.setdefault(_identity(one), len(found))
         if index == len(found):
             found.append(one)
-        elif one.run.state == states.COMPLETED != found[index].run.state:
+        elif one.run.state == State.COMPLETED != found[index].run.state:
             found[index] = one
     return found
 
@@ -108,15 +108,15 @@ def _read(store: Store, prefix: str) -> Found:
     name, digits, _ = join(store.uri, prefix).split("/")[-3:]
     record = stored_runs.read_generation(store, prefix)
     if record is None:
-        lost = RunStatus(f"{name}/{digits}", store.uri, states.UNKNOWN, detail="its record is damaged", name=name)
+        lost = RunStatus(f"{name}/{digits}", store.uri, State.UNKNOWN, detail="its record is damaged", name=name)
         return Found(lost, None, store, prefix)
     objective = record.objective.metric if record.objective else None
     run = RunStatus(
         record.id, store.uri, record.state, record.cause, name=name, attempt_count=record.claim, params=record.params,
         metrics=record.metrics, objective=objective, started=record.started, elsewhere=True,
     )  # fmt: skip
-    if record.state != states.RUNNING:
+    if record.state != State.RUNNING:
         run = replace(run, ended=record.heartbeat)
     elif not record.is_live():
-        run = replace(run, state=states.INTERRUPTED, cause="lost", detail=f"{record.worker.host} has gone quiet")
+        run = replace(run, state=State.INTERRUPTED, cause="lost", detail=f"{record.worker.host} has gone quiet")
     return Found(run, record.spec(name), store, prefix)

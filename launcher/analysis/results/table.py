@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.config.values import flattened
-from launcher.runs import states
 from launcher.runs.spec import Objective, RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.worker.metrics.numerals import portable
 
@@ -28,7 +28,7 @@ class Row:
 
     @property
     def is_bad(self) -> bool:
-        return self.run.state == states.FAILED or any(map(is_not_finite, self.metrics.values()))
+        return self.run.state == State.FAILED or any(map(is_not_finite, self.metrics.values()))
 
     def only_spells_mixture(self, param: str) -> bool:
         return any(f"{param}.".startswith(f"{key}.") for key in self.from_mixture)
@@ -37,7 +37,7 @@ class Row:
     def note(self) -> str:
         """Why this run's numbers should not be taken at face value."""
         broken = [f"{name} is {value}" for name, value in self.metrics.items() if is_not_finite(value)]
-        return "; ".join(["unfinished"] * (self.run.state != states.COMPLETED) + broken)
+        return "; ".join(["unfinished"] * (self.run.state != State.COMPLETED) + broken)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def sort_rows(table: Table, order: Order | None) -> Table:
     if order:
         rows = ordered(rows, [_value(row, order) for row in rows], order.descending)
     if order and order.kind == "metric":
-        rows.sort(key=lambda row: (not is_usable(_value(row, order)), row.run.state != states.COMPLETED))
+        rows.sort(key=lambda row: (not is_usable(_value(row, order)), row.run.state != State.COMPLETED))
     return replace(table, rows=tuple(rows))
 
 

@@ -6,6 +6,7 @@ from launcher.cli.outcome import as_json, output, print_json
 from launcher.control import query
 from launcher.control.follow import follow
 from launcher.runs import states
+from launcher.runs.states import State
 
 
 def make_parser() -> Parser:
@@ -20,7 +21,7 @@ def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
     runs, out = query.select(flags.runs, flags.results_dir), output(flags)
     query.cancel(runs, at_once=flags.now)
-    live = query.refresh([run for run in runs if run.state in (*states.LIVE, states.UNKNOWN)])
+    live = query.refresh([run for run in runs if run.state in (*states.LIVE, State.UNKNOWN)])
     stopping = sum(run.state in states.LIVE for run in live)
     if stopping and not flags.detach:
         if not flags.now:

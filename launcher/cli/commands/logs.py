@@ -9,7 +9,7 @@ from launcher.cli.display import text
 from launcher.cli.display.views import LogStream
 from launcher.control import query
 from launcher.control.follow import follow
-from launcher.runs import states
+from launcher.runs.states import State
 
 
 def make_parser() -> Parser:
@@ -24,7 +24,7 @@ def make_parser() -> Parser:
 def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
     run = query.select_one(flags.run, flags.results_dir)
-    if run.state == states.UNKNOWN and not run.launch:
+    if run.state == State.UNKNOWN and not run.launch:
         raise OSError(run.detail)
     if flags.attempt is not None:
         if not 1 <= flags.attempt <= run.attempt_count:

@@ -20,14 +20,14 @@ from launcher.control.preflight import preflight
 from launcher.plan.sweep import plan_sweep
 from launcher.rehearse.checklist import Line, Verdict, checklist, is_safe
 from launcher.rehearse.course import Progress, rehearse
-from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _REMIND_S = 10.0
 _SHORTEST_S = 5
 _STYLES = {
-    Verdict.OK: states.COMPLETED, Verdict.WARNING: states.INTERRUPTED, Verdict.FAILED: states.FAILED,
-    Verdict.UNPROVEN: states.UNKNOWN,
+    Verdict.OK: State.COMPLETED, Verdict.WARNING: State.INTERRUPTED, Verdict.FAILED: State.FAILED,
+    Verdict.UNPROVEN: State.UNKNOWN,
 }  # fmt: skip
 
 
@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
         rehearse(Request(composition, plan, machines), timeout_s - (time.monotonic() - began), _progress(began, out))
     )
     if flags.json:
-        print_json({"check": line.check, "verdict": line.verdict.value, "text": line.text} for line in lines)
+        print_json({"check": line.check, "verdict": line.verdict, "text": line.text} for line in lines)
     _print_checklist(lines, out)
     return 0 if is_safe(lines) else INCOMPLETE
 
@@ -91,7 +91,7 @@ def _print_checklist(lines: list[Line], out: TextIO) -> None:
     indent = " " * (name_width + 12)
     print(file=out)
     for line in lines:
-        verdict = text.paint(f"{line.verdict.value:<8}", _STYLES[line.verdict], out)
+        verdict = text.paint(f"{line.verdict:<8}", _STYLES[line.verdict], out)
         wrapped = textwrap.wrap(line.text, max(30, width - len(indent)), break_long_words=False, break_on_hyphens=False)
         print(f"{verdict}  {line.check:<{name_width}}  " + f"\n{indent}".join(wrapped), file=out)
         print(*(f"{indent}| {said}\n" for said in last_lines(line.log_tail)), sep="", end="", file=out)

@@ -21,7 +21,7 @@ from launcher.config.hydra.compose import Composition, compose
 from launcher.control.launch import Request, launch
 from launcher.control.machines import Machines
 from launcher.control.preflight import preflight
-from launcher.host.decision import SKIP
+from launcher.host.decision import Action
 from launcher.plan.planner import Planner
 from launcher.plan.points import expand
 from launcher.plan.sweep import plan_points
@@ -103,10 +103,10 @@ def _plan_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flag
         before = list(searches)
         for index, decision in checked.decisions.items():
             run, earlier = decision.status, ended.pop(index, None)
-            if earlier and decision.action != SKIP:
+            if earlier and decision.action != Action.SKIP:
                 searches[index] = earlier
                 settled.add(index)
-            elif decision.action == SKIP and index not in settled:
+            elif decision.action == Action.SKIP and index not in settled:
                 result = call(run.tunnel, read_result, run.dir)
                 if result and result.cut_short_at_s:
                     if 0 < flags.time_limit <= result.cut_short_at_s:

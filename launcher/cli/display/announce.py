@@ -8,15 +8,14 @@ from launcher.cli.display import text
 from launcher.cli.outcome import as_json, output, print_json
 from launcher.control.projection import Projection
 from launcher.executors import registry
-from launcher.host import decision as actions
-from launcher.host.decision import Decision
-from launcher.runs import states
+from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.runs.cost import money
+from launcher.runs.states import State
 
 _ACTIONS = {
-    actions.START: "to start", actions.CONTINUE: "to continue", actions.RERUN: "to start afresh",
-    actions.SKIP: "skipped (completed)", actions.ADOPT: "adopted (complete on disk or in the store)",
-    actions.LIVE: "left alone (already live)", actions.UNKNOWN: "left alone (state unknown)",
+    Action.START: "to start", Action.CONTINUE: "to continue", Action.RERUN: "to start afresh",
+    Action.SKIP: "skipped (completed)", Action.ADOPT: "adopted (complete on disk or in the store)",
+    Action.LIVE: "left alone (already live)", Action.UNKNOWN: "left alone (state unknown)",
 }  # fmt: skip
 
 
@@ -32,7 +31,7 @@ def announce(decisions: list[Decision], out: TextIO) -> None:
     )
     print(f"{text.count(len(decisions), 'run')} in {where}: {_counts(decisions)}.", file=out)
     _print_notes(decisions, out)
-    sent = [decision.status for decision in decisions if decision.action in actions.LAUNCHING]
+    sent = [decision.status for decision in decisions if decision.action in LAUNCHING]
     jobs = Counter((run.executor, run.job_id.partition("_")[0]) for run in sent if run.job_id)
     for (executor, job), number in jobs.items():
         noun = registry.executor(executor).traits.job_noun
@@ -41,7 +40,7 @@ def announce(decisions: list[Decision], out: TextIO) -> None:
         print(
             f"The site's submit limit holds back {text.count(held, 'run')}; the others send them as they end.", file=out
         )
-    for detail, number in Counter(run.detail for run in sent if run.state == states.INTERRUPTED).items():
+    for detail, number in Counter(run.detail for run in sent if run.state == State.INTERRUPTED).items():
         print(f"{text.count(number, 'run')} {detail}. The same command sends what is missing.", file=out)
     out.flush()
 
@@ -49,7 +48,7 @@ def announce(decisions: list[Decision], out: TextIO) -> None:
 def _print_notes(decisions: list[Decision], out: TextIO) -> None:
     concerned = defaultdict(list)
     for decision in decisions:
-        unknown = [decision.status.detail] if decision.action == actions.UNKNOWN else []
+        unknown = [decision.status.detail] if decision.action == Action.UNKNOWN else []
         for note in (*decision.notes, *unknown):
             concerned[note].append(decision.status.id)
     for note, ids in concerned.items():

@@ -14,7 +14,7 @@ from launcher.control import query
 from launcher.control.follow import follow, hurry
 from launcher.control.launch import Launched
 from launcher.executors import registry
-from launcher.host import decision as actions
+from launcher.host.decision import LAUNCHING
 from launcher.runs import states
 from launcher.runs.status import RunStatus
 
@@ -38,7 +38,7 @@ def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, s
         return []
     with counted_interrupts(hurry) as interrupts:
         interrupts += [0] * launched.interrupts
-        ours = [index for index, decision in enumerate(launched.decisions) if decision.action in actions.LAUNCHING]
+        ours = [index for index, decision in enumerate(launched.decisions) if decision.action in LAUNCHING]
         announce(launched.decisions, out)
         live = [run for run in runs if run.state in states.LIVE and not run.elsewhere]
         traits = [registry.executor(name).traits for name in {spec.cluster.executor for spec in checked.runs}]

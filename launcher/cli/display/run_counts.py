@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterable
 
 from launcher.cli.display import text
-from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _START_S = 3.0
 _MOST_TELLING = (
-    states.RUNNING, states.FAILED, states.UNKNOWN, states.INTERRUPTED, states.PENDING, states.COMPLETED,
-    states.CANCELLED,
+    State.RUNNING, State.FAILED, State.UNKNOWN, State.INTERRUPTED, State.PENDING, State.COMPLETED,
+    State.CANCELLED,
 )  # fmt: skip
 
 
@@ -21,7 +21,7 @@ class Census:
 
     def __init__(self, runs: list[RunStatus]) -> None:
         self._runs, self._began = runs, time.monotonic()
-        self._indices: dict[str, set[int]] = {state: set() for state in states.ALL}
+        self._indices: dict[str, set[int]] = {state: set() for state in State}
         self._times: dict[int, float] = {}  # of completed runs
         self._explained: set[int] = set()  # runs that say what they wait for
         self._total_s = 0.0
@@ -31,13 +31,13 @@ class Census:
     def note(self, changed: Iterable[int]) -> None:
         for index in changed:
             run = self._runs[index]
-            (self._explained.add if run.state == states.PENDING and run.detail else self._explained.discard)(index)
+            (self._explained.add if run.state == State.PENDING and run.detail else self._explained.discard)(index)
             if index not in self._indices[run.state]:
                 for indices in self._indices.values():
                     indices.discard(index)
                 self._indices[run.state].add(index)
                 self._rows = None
-                if run.state == states.COMPLETED and index not in self._times and (seconds := text.elapsed(run)):
+                if run.state == State.COMPLETED and index not in self._times and (seconds := text.elapsed(run)):
                     self._times[index] = seconds
                     self._total_s += seconds
 
@@ -45,7 +45,7 @@ class Census:
         return sum(len(self._indices[state]) for state in wanted)
 
     def running(self) -> list[RunStatus]:
-        return [self._runs[index] for index in sorted(self._indices[states.RUNNING])]
+        return [self._runs[index] for index in sorted(self._indices[State.RUNNING])]
 
     def most_telling(self, room: int) -> list[RunStatus]:
         """The runs that deserve a row when not all fit, in their own order."""
@@ -61,12 +61,12 @@ class Census:
             return None
         mean = self._total_s / len(self._times)
         rests = [max(0.0, mean - seconds) for seconds in running]
-        return max(*rests, (sum(rests) + self.count(states.PENDING) * mean) / len(running))
+        return max(*rests, (sum(rests) + self.count(State.PENDING) * mean) / len(running))
 
     def progress(self) -> str:
         left, seconds = self.time_left(), time.monotonic() - self._began
         estimate = f", about {text.duration(left)} left" if left else ""
-        if seconds > _START_S and self.count(states.PENDING) and not (self.count(states.RUNNING) or self._explained):
+        if seconds > _START_S and self.count(State.PENDING) and not (self.count(State.RUNNING) or self._explained):
             estimate = ", waiting for room"
         tally = ", ".join(f"{len(indices):,} {state}" for state, indices in self._indices.items() if indices)
         return f"{tally}; {text.duration(seconds)} so far{estimate}"

@@ -6,6 +6,7 @@ from typing import TextIO
 from launcher.cli.display import text
 from launcher.control import query
 from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _TAIL_LINES = 8
@@ -15,7 +16,7 @@ _LONGEST_TABLE = 30
 def print_summary(runs: list[RunStatus], wall_s: float, out: TextIO) -> None:
     if len(runs) <= _LONGEST_TABLE:
         print("", *text.run_table(runs, out), sep="\n", file=out)
-    troubled = [run for run in runs if run.state in (states.FAILED, states.INTERRUPTED, states.UNKNOWN) and run.started]
+    troubled = [run for run in runs if run.state in (State.FAILED, State.INTERRUPTED, State.UNKNOWN) and run.started]
     previous = None
     for run, tail in zip(troubled, query.log_tails(troubled), strict=True):
         code = "" if run.exit_code is None else f", exit {run.exit_code}"
@@ -27,7 +28,7 @@ def print_summary(runs: list[RunStatus], wall_s: float, out: TextIO) -> None:
         previous = lines
         print(f"  log: {text.place(run, run.log or '')}", file=out)
     print(file=out)
-    unstarted = Counter(run.detail for run in runs if run.detail and not run.started and run.state != states.COMPLETED)
+    unstarted = Counter(run.detail for run in runs if run.detail and not run.started and run.state != State.COMPLETED)
     for detail, number in unstarted.items():
         print(f"{text.count(number, 'run')} did not start: {detail}", file=out)
     times = [seconds for run in runs if (seconds := text.elapsed(run)) is not None]

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from launcher.base.problems import Refused
-from launcher.runs import states
 from launcher.runs.cost import money
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _COLOURS = {
-    states.COMPLETED: "32", states.RUNNING: "36", states.FAILED: "31", states.INTERRUPTED: "33",
-    states.CANCELLED: "33", states.UNKNOWN: "35", states.PENDING: "2", "heading": "1",
+    State.COMPLETED: "32", State.RUNNING: "36", State.FAILED: "31", State.INTERRUPTED: "33",
+    State.CANCELLED: "33", State.UNKNOWN: "35", State.PENDING: "2", "heading": "1",
 }  # fmt: skip
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f]")
 _HASH_END = re.compile(r"(?<=-[0-9a-f]{6})[0-9a-f]{6}$")
@@ -75,7 +75,7 @@ def place(run: RunStatus, path: str) -> str:
 
 
 def elapsed(run: RunStatus) -> float | None:
-    end = time.time() if run.state == states.RUNNING else run.ended
+    end = time.time() if run.state == State.RUNNING else run.ended
     return None if run.started is None or end is None else max(0.0, end - run.started)
 
 
@@ -101,7 +101,7 @@ def metrics_of(run: RunStatus) -> str:
 
 def tally(runs: Iterable[RunStatus]) -> str:
     counts = Counter(run.state for run in runs)
-    return ", ".join(f"{counts[state]:,} {state}" for state in states.ALL if counts[state])
+    return ", ".join(f"{counts[state]:,} {state}" for state in State if counts[state])
 
 
 def spending(runs: Sequence[RunStatus]) -> str:

@@ -11,6 +11,7 @@ from launcher.cli.display.run_counts import Census
 from launcher.control import query
 from launcher.host.query import LOG_CHUNK
 from launcher.runs import states
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 Update = Callable[[list[int]], None]  # takes the indices of the runs that changed
@@ -31,7 +32,7 @@ class LogStream:
             try:
                 data = query.read_log(run, self._attempt, self._offset)
             except OSError:
-                if run.state in (*states.LIVE, states.UNKNOWN):
+                if run.state in (*states.LIVE, State.UNKNOWN):
                     return  # the next call goes on from here
                 raise
             self._offset += len(data)
@@ -66,7 +67,7 @@ def view(runs: list[RunStatus], out: TextIO, *, stream: bool) -> Iterator[Update
 
 def _event(run: RunStatus) -> str:
     words = [run.id, text.state_of(run)]
-    if run.state == states.RUNNING:
+    if run.state == State.RUNNING:
         words.append(f"on GPU {','.join(run.devices)}" if run.devices else "")
         words.append(f"(attempt {run.attempt_count})" if run.attempt_count > 1 else "")
     elif (seconds := text.elapsed(run)) is not None:
@@ -80,7 +81,7 @@ def _announcer(runs: list[RunStatus], out: TextIO) -> Callable[[RunStatus], None
     def announce(run: RunStatus) -> None:
         news = (run.state, run.attempt_count, run.detail)
         # Runs that are dropped from the queue by the thousand are counted in the summary instead.
-        if said[run.dir] != news and (run.state in (*states.LIVE, states.UNKNOWN) or run.started):
+        if said[run.dir] != news and (run.state in (*states.LIVE, State.UNKNOWN) or run.started):
             print(_event(run), file=out, flush=True)
         said[run.dir] = news
 
@@ -108,8 +109,8 @@ def _plain_lines(runs: list[RunStatus], out: TextIO) -> Update:
 
 def _streamed(runs: list[RunStatus], out: TextIO) -> Update:
     announce = _announcer(runs, out)
-    first = [run.attempt_count + (run.state != states.RUNNING) for run in runs]
-    streams = {index: LogStream(first[index], out) for index, run in enumerate(runs) if run.state == states.RUNNING}
+    first = [run.attempt_count + (run.state != State.RUNNING) for run in runs]
+    streams = {index: LogStream(first[index], out) for index, run in enumerate(runs) if run.state == State.RUNNING}
 
     def update(changed: list[int]) -> None:
         for index in sorted({*streams, *changed}):
@@ -120,9 +121,9 @@ def _streamed(runs: list[RunStatus], out: TextIO) -> Update:
                     print(text.paint(f"== {run.id}", "heading", out), file=out)
             if index in streams:
                 streams[index].copy(run)
-                if run.state not in (*states.LIVE, states.UNKNOWN):
+                if run.state not in (*states.LIVE, State.UNKNOWN):
                     streams.pop(index).end_line()
-            elif run.state == states.PENDING:
+            elif run.state == State.PENDING:
                 announce(run)
 
     return update

@@ -4,7 +4,7 @@ import importlib
 import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any, Optional
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, Transformer
@@ -114,7 +114,7 @@ def _is_unable_to_store() -> bool:
     return version("optuna").startswith("2.") and not version("sqlalchemy").startswith("1.")
 
 
-def _given(composition: Composition) -> set[Optional[str]]:
+def _given(composition: Composition) -> set[str | None]:
     typed = (re.match(r"\+*hydra\.sweeper\.(\w+)", text) for text in composition.hydra_overrides)
     written = section(section(composition.loader.defaults.values, "hydra"), "sweeper")
     return {*written, *(match[1] for match in typed if match)}

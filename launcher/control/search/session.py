@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Optional, Union
+from typing import Any
 
 from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
@@ -29,10 +29,10 @@ class Session:
     it asks for, and `tell` gives it the answer.
     """
 
-    def __init__(self, composition: Composition, machines: Machines, planned: Optional[Plan], study: Study) -> None:
+    def __init__(self, composition: Composition, machines: Machines, planned: Plan | None, study: Study) -> None:
         self._composition, self._machines, self._planned, self._study = composition, machines, planned, study
-        self._asked: queue.SimpleQueue[Union[Plan, BaseException, None]] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Union[list[RunStatus], Refused]] = queue.SimpleQueue()
+        self._asked: queue.SimpleQueue[Plan | BaseException | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[list[RunStatus] | Refused] = queue.SimpleQueue()
         self.needs_results = False
 
     def plans(self, *, dry_run: bool, detach: bool) -> Iterator[Plan]:
@@ -56,7 +56,7 @@ class Session:
         self.needs_results = True
         yield from self._search()
 
-    def tell(self, outcome: Union[list[RunStatus], Refused]) -> None:
+    def tell(self, outcome: list[RunStatus] | Refused) -> None:
         """What became of the latest plan."""
         if isinstance(outcome, Refused) and not self.needs_results:
             raise outcome
@@ -77,7 +77,7 @@ class Session:
             plan = replace(plan, problems=[Problem("hydra/launcher", f"{cause} {fix}")])
         return plan, launcher.submit
 
-    def plan(self, points: Optional[Sequence[Sequence[str]]] = None) -> Plan:
+    def plan(self, points: Sequence[Sequence[str]] | None = None) -> Plan:
         return plan_sweep(self._composition, look=self._machines.look, points=points)
 
     def evaluate(self, batch: Sequence[Sequence[str]]) -> list[RunStatus]:

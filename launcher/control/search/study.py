@@ -1,15 +1,15 @@
 """A sweep whose points another sweeper picks, batch by batch, from the results so far."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Callable, Optional
 
 from launcher.base.problems import Problem, Refused
 from launcher.config.values import mask
 from launcher.runs import states
 from launcher.runs.plan import Plan
 from launcher.runs.spec import Objective, RunSpec
+from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 from launcher.runs.sweep import Ending, ended_alike
 
@@ -30,8 +30,8 @@ class NoValue(Exception):
 class Study:
     fixed: Point = ()  # overrides that the sweeper does not know of
     runs: dict[Point, RunStatus] = field(default_factory=dict)
-    objective: Optional[Objective] = None
-    stopped: Optional[str] = None  # why it ended early
+    objective: Objective | None = None
+    stopped: str | None = None  # why it ended early
 
     @property
     def fell_short(self) -> bool:
@@ -72,14 +72,14 @@ class Study:
                 raise
             raise _Stopped(str(refusal)) from None
         self.objective = self.objective or plan.runs[0].reporting.objective
-        self.runs.update(zip(points, (runs[index] for index in plan.run_of_point)))
-        if all(run.state == states.CANCELLED for run in runs):
+        self.runs.update(zip(points, (runs[index] for index in plan.run_of_point), strict=False))
+        if all(run.state == State.CANCELLED for run in runs):
             raise _Stopped("its latest runs were cancelled.")
         for run in runs:
-            if run.state == states.UNKNOWN or run.state in states.LIVE:
+            if run.state == State.UNKNOWN or run.state in states.LIVE:
                 raise _Stopped(f"{run.id} is {run.state}, and cannot be followed from here.")
 
-    def _check_prospects(self, halt_after: Optional[int]) -> None:
+    def _check_prospects(self, halt_after: int | None) -> None:
         runs = self._distinct()
         if ended_alike([Ending(run.state, run.cause, run.exit_code) for run in runs], halt_after) and not self.best():
             raise _Stopped(f"none of its first {len(runs)} runs gave a value. To go on, set halt_after=null.")
@@ -87,7 +87,7 @@ class Study:
     def _distinct(self) -> list[RunStatus]:
         return list({run.dir: run for run in self.runs.values()}.values())
 
-    def best(self) -> Optional[tuple[Point, RunStatus]]:
+    def best(self) -> tuple[Point, RunStatus] | None:
         sign = -1 if self.objective and self.objective.mode == "max" else 1
         valued = [(point, run) for point, run in self.runs.items() if not why_no_value(run)]
         return min(valued, key=lambda pair: sign * value(pair[1]), default=None)
@@ -99,9 +99,9 @@ def require_objective(specs: Sequence[RunSpec]) -> None:
         raise Refused(Problem("job.objective", f"is not set, and this hydra/sweeper picks points by it. {fix}"))
 
 
-def why_no_value(run: RunStatus) -> Optional[str]:
+def why_no_value(run: RunStatus) -> str | None:
     found = run.metrics.get(run.objective or "")
-    if run.state != states.COMPLETED:
+    if run.state != State.COMPLETED:
         return f"{run.id} is {run.state}"
     if run.objective not in run.metrics:
         return f"{run.id} reported no {run.objective or 'objective'}"

@@ -20,8 +20,8 @@ from launcher.executors.pool.placement import Placer
 from launcher.executors.pool.queue import needs_only_cpus
 from launcher.executors.pool.workers import Run, Workers
 from launcher.hardware.limits import oom_kills
-from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.states import State
 from launcher.worker.attempt import complain, settle_lost
 from launcher.worker.processes.signals import Signals
 from launcher.worker.processes.tree import kill_survivors
@@ -161,7 +161,7 @@ class _Dispatcher:
             return None  # another launcher won it
         run = Run(folder, launch, launch.spec())
         last = folder.attempt(folder.look().attempt) if number > 1 else None
-        if last and last.state == states.RUNNING and not process.is_alive(last.worker, folder.of_attempt(last.number)):
+        if last and last.state == State.RUNNING and not process.is_alive(last.worker, folder.of_attempt(last.number)):
             with contextlib.suppress(OSError):
                 settle_lost(folder, run.spec, last)
         return run
@@ -182,7 +182,7 @@ class _Dispatcher:
             if listing.completed or listing.marked("cancel"):
                 return
             attempt = self._record_failed_start(run, worker, listing.attempt)
-        elif attempt.state == states.RUNNING:
+        elif attempt.state == State.RUNNING:
             attempt = settle_lost(run.folder, run.spec, attempt)
         elif not attempt.retry:
             return  # its worker has advanced the sweep
@@ -198,7 +198,7 @@ class _Dispatcher:
         if count < _MOST_FAILED_STARTS:
             return None
         detail = f"its worker could not start; see {self._heartbeat}"
-        attempt = Attempt(last + 1, run.launch.number, worker, time.time(), states.FAILED, cause="crash", detail=detail)
+        attempt = Attempt(last + 1, run.launch.number, worker, time.time(), State.FAILED, cause="crash", detail=detail)
         os.mkdir(run.folder.attempt_dir(attempt.number))
         records.write(run.folder.of_attempt(attempt.number), attempt)
         return attempt

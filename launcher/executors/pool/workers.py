@@ -19,9 +19,9 @@ from launcher.base import codec, process
 from launcher.base.process import Process
 from launcher.executors.interface import Advance
 from launcher.executors.pool.leases import Lease
-from launcher.runs import states
 from launcher.runs.folder import Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.attempt import STOP_SIGNALS, complain, run_attempt
 from launcher.worker.command.prepare import Placement
@@ -148,7 +148,7 @@ def _work(channel: Optional[socket.socket], task: Optional[tuple[Run, Placement,
             run, placement, lease = task
             lease.sign(me)
             attempt = run_attempt(run.folder, run.launch, run.spec, placement, signals)
-            completed = attempt is not None and attempt.state == states.COMPLETED
+            completed = attempt is not None and attempt.state == State.COMPLETED
             if attempt and not attempt.retry:  # before the device is free, in time to halt the sweep
                 advance(run.sweep, attempt)
             lease.release()

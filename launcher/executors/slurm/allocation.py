@@ -17,8 +17,8 @@ from launcher.executors.slurm.site.facts import parse_fields
 from launcher.executors.slurm.site.limits import parse_time
 from launcher.executors.slurm.submission import SCRIPT, SENT, Array, Sent
 from launcher.hardware.gpus import find_gpus
-from launcher.runs import states
 from launcher.runs.spec import TUNER, RunSpec
+from launcher.runs.states import State
 from launcher.worker.command.prepare import Placement
 from launcher.worker.processes.watchdog import Errand
 
@@ -105,7 +105,7 @@ class ThisJob:
         fields = self._show(_TRIES)
         if not fields:
             raise SlurmError("Slurm does not answer, and a requeue could revive a cancelled job")
-        cancelled = stop_reason(fields, self._restarts, self._grace_end) == states.CANCELLED
+        cancelled = stop_reason(fields, self._restarts, self._grace_end) == State.CANCELLED
         if cancelled or _was_requeued(fields, self._restarts):
             return
         try:
@@ -187,7 +187,7 @@ def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] 
     if state == "COMPLETING" and _ended_by_preemption(fields, grace_end):
         return "preempted"
     if state not in ("RUNNING", "SUSPENDED", "CONFIGURING"):
-        return states.CANCELLED
+        return State.CANCELLED
     return "preempted" if fields.get("PreemptTime", "None") != "None" else None
 
 

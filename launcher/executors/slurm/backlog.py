@@ -18,8 +18,8 @@ from launcher.executors.slurm import commands, queue, submit
 from launcher.executors.slurm.allocation import own_job_id
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.submission import BACKLOG, SENT, TASKS, Array, Sent, backlog_of, folder_of
-from launcher.runs import states
 from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.states import State
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.command.prepare import missing_variables
 
@@ -44,7 +44,7 @@ def send(sweep: SweepFolder, ending: Optional[Attempt]) -> None:
             os.unlink(sweep.file(BACKLOG))
             return
         is_stuck = error and before == sum(len(each.sent.job_ids) for each in arrays.values())
-        if not (mine and is_stuck and ending and ending.state != states.CANCELLED):
+        if not (mine and is_stuck and ending and ending.state != State.CANCELLED):
             return
         if active[mine].state != "RUNNING" or any(job.state == "PENDING" for job in others.values()):
             return

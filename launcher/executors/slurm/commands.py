@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterable, Sequence
@@ -65,3 +66,20 @@ def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), c
         lines = (line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines())
         raise SlurmError("; ".join(filter(None, lines)) or f"{command[0]} exited with {done.returncode}")
     return done.stdout
+
+
+def find_as_at_login() -> None:
+    """Put Slurm on the PATH. Many sites do so only for login shells, and ssh starts none for a command."""
+    if shutil.which("sbatch"):
+        return
+    try:
+        command = ["bash", "-lc", r'printf "\0%s\0%s\0%s\0" "$(command -v sbatch)" "$SLURM_CONF" "$LD_LIBRARY_PATH"']
+        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=20).stdout
+        sbatch, conf, libraries = os.fsdecode(output).split("\0")[-4:-1]
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return
+    if sbatch.startswith("/"):
+        os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{os.path.dirname(sbatch)}"
+        for name, value in (("SLURM_CONF", conf), ("LD_LIBRARY_PATH", libraries)):
+            if value:
+                os.environ.setdefault(name, value)

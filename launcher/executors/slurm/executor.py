@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
 from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
-from launcher.executors.slurm import backlog, queue, script, setup, submit
+from launcher.executors.slurm import backlog, commands, queue, script, setup, submit
 from launcher.executors.slurm.allocation import spreading
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
 from launcher.runs.sweep import SweepFolder
+from launcher.transport import bundle
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
@@ -26,6 +27,8 @@ class SlurmExecutor:
     def __init__(self, name: str) -> None:
         self.name, self.traits = name, Traits(is_scheduler=True, job_noun="Slurm job")
         self._poller = functools.cache(queue.Poller)
+        if bundle.running_from():  # over ssh, or on a node
+            commands.find_as_at_login()
 
     def terms(self, spec: RunSpec) -> Terms:
         request = script.request_of(spec)

@@ -13,6 +13,7 @@ from launcher.executors.slurm.reasons import in_words
 from launcher.executors.slurm.submission import SENT, Sent, backlog_of, folder_of, token_in
 from launcher.runs import states
 from launcher.runs.folder import Launch
+from launcher.runs.states import State
 from launcher.runs.status import Presence
 from launcher.runs.sweep import SweepFolder
 from launcher.worker.log import read_tail
@@ -21,10 +22,10 @@ _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
 _VERDICTS = {
-    "CANCELLED": (states.CANCELLED, None),
-    "TIMEOUT": (states.INTERRUPTED, "timeout"),
-    "PREEMPTED": (states.INTERRUPTED, "preempted"),
-    "OUT_OF_MEMORY": (states.FAILED, "host_oom"),
+    "CANCELLED": (State.CANCELLED, None),
+    "TIMEOUT": (State.INTERRUPTED, "timeout"),
+    "PREEMPTED": (State.INTERRUPTED, "preempted"),
+    "OUT_OF_MEMORY": (State.FAILED, "host_oom"),
 }
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 30.0
 _CLOCK_SKEW_S = 300
@@ -164,7 +165,7 @@ def _gone(folder: str, job: Optional[Job], job_id: str) -> Presence:
         return Presence(False, f"Slurm says {job.state}{fix}", job_id, verdict=_VERDICTS[job.state], seen_to_end=True)
     log = f"{folder}/{job_id}.log"
     if not job and not os.path.exists(log):  # Slurm forgets a job minutes after its end; this one never began
-        return Presence(False, "it left Slurm's queue without starting", job_id, verdict=(states.CANCELLED, None))
+        return Presence(False, "it left Slurm's queue without starting", job_id, verdict=(State.CANCELLED, None))
     if job and job.state in ("NODE_FAIL", "BOOT_FAIL"):
         return Presence(False, f"Slurm says {job.state}", job_id)
     last = read_tail(log, 2000).strip().rpartition("\n")[2]

@@ -11,9 +11,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, Callable, Optional
 
-from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.storage.checkpoints.layouts import Checkpoint, resume_order
 from launcher.storage.checkpoints.pushing import Superseded
 from launcher.storage.stored_runs import StoredRun
@@ -82,12 +82,12 @@ class Sync:
         if not self._uploader.ident:
             return
         if self._record:
-            if ending.state != states.COMPLETED:
+            if ending.state != State.COMPLETED:
                 self._store.hurry()
-            self._send_the_rest(self._record, completed=ending.state == states.COMPLETED)
+            self._send_the_rest(self._record, completed=ending.state == State.COMPLETED)
             return
         self._uploader.join()
-        if ending.state == states.COMPLETED:
+        if ending.state == State.COMPLETED:
             shutil.rmtree(self._kept, ignore_errors=True)
 
     def store_completed(self, ending: Attempt) -> None:

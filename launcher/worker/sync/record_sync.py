@@ -11,9 +11,9 @@ from typing import Any, Optional
 
 from launcher.base import records
 from launcher.base.process import CLOCK_SKEW_S
-from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
+from launcher.runs.states import State
 from launcher.storage import stored_runs
 from launcher.storage.stored_runs import RECORD, StoredRun
 from launcher.storage.stores.protocol import Store
@@ -39,7 +39,7 @@ class RecordSync:
         params = launch.run["program"]["params"]  # as launched: in `spec`, paths have moved into the snapshot
         fresh_for_s = self.period_s * _MISSED_HEARTBEATS + CLOCK_SKEW_S  # it is judged by another machine's clock
         self._record = StoredRun(
-            launch.id, spec.hash, launch.generation, 0, attempt.worker, states.RUNNING, attempt.started, time.time(),
+            launch.id, spec.hash, launch.generation, 0, attempt.worker, State.RUNNING, attempt.started, time.time(),
             fresh_for_s, None, spec.reporting.objective, params, spec.point,
             {}, stored_runs.shareable(spec.identity), spec.mixture, spec.mixture_keys,
         )  # fmt: skip
@@ -57,7 +57,7 @@ class RecordSync:
             generation = max(self._record.generation, stored_runs.newest_generation(store, key))
             number = stored_runs.newest_claim(store, key, generation) + 1  # before the record, which is then no older
             other = stored_runs.read_stored(store, key, generation)
-            if other and (other.state == states.COMPLETED or generation > self._record.generation):
+            if other and (other.state == State.COMPLETED or generation > self._record.generation):
                 return other
             if other and other.is_live(ended) and not may_take:
                 return other
@@ -90,7 +90,7 @@ class RecordSync:
 
     def beat(self, metrics: dict[str, Any], *, ending: Optional[Attempt] = None) -> None:
         with self._writing:
-            if self._record.state != states.RUNNING:
+            if self._record.state != State.RUNNING:
                 return  # a late heartbeat must not undo the ending
             record = replace(self._record, heartbeat=time.time(), metrics=metrics)
             record = replace(record, state=ending.state, cause=ending.cause) if ending else record
@@ -106,7 +106,7 @@ class RecordSync:
         files = self._changed_files(metrics, whole=False)
         return (
             files
-            if self._completed_before or record.state != states.RUNNING
+            if self._completed_before or record.state != State.RUNNING
             else {**files, f"{self.prefix}/{RECORD}": records.encoded(record)}
         )
 

@@ -16,8 +16,8 @@ import fault_journal
 from harness import Laptop, Project
 
 from launcher.base import process
-from launcher.runs import states
 from launcher.runs.folder import RunFolder, find_ids
+from launcher.runs.states import State
 from launcher.runs.status import Presence, read_status
 from launcher.storage import stored_runs
 from launcher.storage.checkpoints.stored_checkpoints import list_checkpoints
@@ -121,7 +121,7 @@ class Sweep:
         for run in find_ids(str(self.results)):
             if run not in self.completed:
                 status = read_status(str(self.results), run, lambda *_: Presence(True))
-                if status.state == states.COMPLETED:
+                if status.state == State.COMPLETED:
                     self.completed.add(run)
                     self.note(f"completed {run}")
 
@@ -195,7 +195,7 @@ class Sweep:
         runs = json.loads(said.with_suffix(".out").read_text() or "[]")
         self.observe()
         found = []
-        if last.returncode or [run["state"] for run in runs] != [states.COMPLETED] * self.size:
+        if last.returncode or [run["state"] for run in runs] != [State.COMPLETED] * self.size:
             found.append(f"repeating did not finish: exit {last.returncode}\n{said.with_suffix('.err').read_text()}")
         with contextlib.suppress(Stuck):
             self.wait(lambda: not (self.processes() or self.slurm_jobs()), "leftovers", pause_s=0.2)
@@ -217,7 +217,7 @@ class Sweep:
             return None
         store, prefix = open_store(self.store, self.endpoint), f"train/{run.rpartition('-')[2]}/1"
         record = stored_runs.read_generation(store, prefix)
-        if not record or record.state != states.COMPLETED:
+        if not record or record.state != State.COMPLETED:
             return "is not completed in the store"
         with tempfile.TemporaryDirectory(dir=self.root) as copy:
             try:

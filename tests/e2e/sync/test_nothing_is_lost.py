@@ -9,9 +9,9 @@ import pytest
 from harness import until
 
 from launcher.base import process
-from launcher.runs import states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import Program, RunSpec, Storage
+from launcher.runs.states import State
 from launcher.storage.stores.folder import FolderStore
 from launcher.worker.sync.attempt_sync import Sync
 from launcher.worker.sync.record_sync import RecordSync
@@ -97,7 +97,7 @@ def a_run(tmp_path, name="run"):
     spec = RunSpec("t", "", "", "0" * 12, {}, Program("command", (), ""), storage=Storage(str(tmp_path / "store")))
     (tmp_path / name / ".launcher").mkdir(parents=True)
     launch = Launch(1, "t", 0, {"program": {"params": {}}})
-    return spec, RunFolder(str(tmp_path / name)), launch, Attempt(1, 1, process.identify(1), 0, states.INTERRUPTED)
+    return spec, RunFolder(str(tmp_path / name)), launch, Attempt(1, 1, process.identify(1), 0, State.INTERRUPTED)
 
 
 def test_the_last_save_does_not_wait_for_an_older_upload(tmp_path, monkeypatch):
