@@ -1,6 +1,6 @@
 """Mistakes found before anything starts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
@@ -27,3 +27,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first `most` names for a message, and how many are left out: "a, b, c and 2 more"."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
