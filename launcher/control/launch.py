@@ -90,7 +90,7 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch) -> Launched:
 def _submit(
     checked: Checked, batch: Batch, decisions: list[Decision], rerun: bool, halt_after: int | None, send: Dispatch
 ) -> None:
-    """Replaces the batch's decisions with what was done."""
+    """Hand one batch to its executor, and replace its decisions with what was done."""
     first = checked.runs[batch.indices[0]]
     names = {decisions[index].status.id: checked.runs[index].name for index in batch.indices}
     places.remember(places.Place(first.results_dir, first.tunnel, names))

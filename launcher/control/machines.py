@@ -23,7 +23,10 @@ class Machines:
         return self.last if len(self.seen) == 1 else None
 
     def look(self, cluster: dict[str, Any] | None = None) -> Machine:
-        """With no cluster section, the machine of the last one, or else this one."""
+        """Describe a cluster section's machine.
+
+        With no cluster section, the machine of the last one, or else this one.
+        """
         if cluster is None:
             return self.last or inspect(registry.DEFAULT, {})
         from launcher.executors.requests import requests

@@ -8,7 +8,7 @@ from launcher.control import places, remote_needs
 from launcher.control.projection import Projection, budget_problems, project
 from launcher.control.shared_outputs import shared_outputs
 from launcher.hardware.facts import Machine
-from launcher.host.check import Findings, Needed, Questions, groups, survey
+from launcher.host.check import BatchToCheck, CheckedBatch, Needed, check_batch, groups
 from launcher.host.decision import LAUNCHING, Decision
 from launcher.host.submit import Rendered
 from launcher.runs.folder import Code
@@ -45,7 +45,10 @@ class Checked:
 def preflight(
     plan: Plan, machine: Machine | None = None, *, rerun: bool = False, with_commands: bool = False
 ) -> Checked:
-    """The result also holds the plan's own problems and notes. `machine` is the one that planning has looked at."""
+    """Check every run of a plan.
+
+    The result also holds the plan's own problems and notes. `machine` is the one that planning has looked at.
+    """
     runs, needs = plan.runs, plan.needs
     sound = not plan.problems  # the executor would only echo what planning has found
     checked = Checked(runs, problems=list(plan.problems), notes=list(plan.notes))
@@ -58,17 +61,17 @@ def preflight(
     for number, indices in enumerate(together.values()):
         specs = [runs[index] for index in indices]
         code, tree = _code(specs, results_dirs, checked.problems)
-        questions = Questions(specs, needed[number], code, machine, rerun, with_commands, sound)
-        findings = _ask_far_side(questions, tree) if specs[0].tunnel else survey(questions)
-        checked.batches.append(Batch(indices, code, tree, findings.rendered))
-        checked.decisions.update(zip(indices, findings.decisions, strict=False))
+        batch = BatchToCheck(specs, needed[number], code, machine, rerun, with_commands, sound)
+        result = _ask_far_side(batch, tree) if specs[0].tunnel else check_batch(batch)
+        checked.batches.append(Batch(indices, code, tree, result.rendered))
+        checked.decisions.update(zip(indices, result.decisions, strict=False))
         notes = (
-            *findings.notes,
+            *result.notes,
             *(tree.notes if tree else ()),
             *shared_outputs(specs, tree.manifest if tree else None),
         )
         checked.notes.extend(note for note in notes if note not in checked.notes)
-        for problem in findings.problems:
+        for problem in result.problems:
             checked.problems.append(problem if problem.run is None else replace(problem, run=indices[problem.run]))
     budgeted = any(spec.budget for spec in runs)
     if len(checked.decisions) < len(runs) or not (with_commands or budgeted):
@@ -85,23 +88,23 @@ def preflight(
 
 
 def through(tunnel: Tunnel | None, decisions: list[Decision]) -> list[Decision]:
-    """The far side does not know by which way it is reached."""
+    """Note the tunnel in each decision's status. The far side does not know by which way it is reached."""
     return [replace(each, status=replace(each.status, tunnel=tunnel)) for each in decisions] if tunnel else decisions
 
 
-def _ask_far_side(questions: Questions, tree: Tree | None) -> Findings:
-    first = questions.runs[0]
+def _ask_far_side(batch: BatchToCheck, tree: Tree | None) -> CheckedBatch:
+    first = batch.runs[0]
     if tree is None:
-        return Findings([])  # the snapshot was refused, and without it every path would seem to be missing
-    needs, problems = remote_needs.settle(questions.needs, first.project, tree)
-    for given in {id(spec.environment): spec.environment for spec in questions.runs}.values():
+        return CheckedBatch([])  # the snapshot was refused, and without it every path would seem to be missing
+    needs, problems = remote_needs.settle(batch.needs, first.project, tree)
+    for given in {id(spec.environment): spec.environment for spec in batch.runs}.values():
         calls.forward(first.tunnel, [*given.forwarded.values(), *given.required])
     try:
-        findings = calls.call(first.tunnel, survey, replace(questions, needs=needs))
+        result = calls.call(first.tunnel, check_batch, replace(batch, needs=needs))
     except OSError as error:
-        return Findings([*problems, Problem("cluster.ssh_tunnel", f"{error}.")])
-    decisions = through(first.tunnel, findings.decisions)
-    return replace(findings, problems=problems + findings.problems, decisions=decisions)
+        return CheckedBatch([*problems, Problem("cluster.ssh_tunnel", f"{error}.")])
+    decisions = through(first.tunnel, result.decisions)
+    return replace(result, problems=problems + result.problems, decisions=decisions)
 
 
 def _by_batch(needs: dict[Need, list[int]], batches: list[list[int]]) -> list[list[Needed]]:

@@ -14,7 +14,7 @@ from launcher.runs.spec import RunSpec
 
 @dataclass(frozen=True)
 class Projection:
-    """Of the runs to be launched. It leaves out the `unknown` ones, which have no measurement and no time limit."""
+    """The hours and cost of the runs to be launched, without the `unknown` ones: no measurement, no time limit."""
 
     measured: int = 0
     by_limit: int = 0

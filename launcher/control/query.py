@@ -44,7 +44,7 @@ def refresh(runs: list[RunStatus]) -> list[RunStatus]:
 
 
 def cancel(runs: list[RunStatus], *, at_once: bool = False) -> None:
-    """Raises OSError if a machine could not be told, having told the others."""
+    """Cancel runs, wherever they are. Raises OSError if a machine could not be told, having told the others."""
     failure = None
     for tunnel, indices in by_tunnel(runs).items():
         try:
@@ -91,7 +91,7 @@ def _ref(run: RunStatus) -> Ref:
 def _each(
     runs: list[RunStatus], function: Callable[..., list[T]], otherwise: Callable[[RunStatus, OSError], T], *more: Any
 ) -> list[T]:
-    """One call for each machine."""
+    """Call `function` on the runs, once for each machine. `otherwise` answers for one that is out of reach."""
     answers: dict[int, T] = {}
     for tunnel, indices in by_tunnel(runs).items():
         try:

@@ -12,7 +12,7 @@ _COMPARED = 200  # runs; a path that a sweep shares shows among its first
 
 
 def shared_outputs(runs: list[RunSpec], snapshot: Manifest | None) -> Iterator[str]:
-    """A note for each. A relative path is a run's own only if it stays within a snapshot."""
+    """A note for each place that several runs write to. A relative path is a run's own only within a snapshot."""
     linked = [link.path for link in (*snapshot.links, *snapshot.symlinks)] if snapshot else []
     users: dict[tuple[str, str, str], list[RunSpec]] = defaultdict(list)
     for spec in runs[:_COMPARED] if len(runs) > 1 else ():

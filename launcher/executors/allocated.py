@@ -16,7 +16,7 @@ _SPARE_S = 5  # to record the ending and requeue before the scheduler's own limi
 
 
 def carry_out(allocation: Allocation, results_dir: str, launch: Launch, advance: Advance) -> int:
-    """Returns the exit code for the scheduler."""
+    """Run the launch's next attempt in this job, and advance its sweep. Returns the exit code for the scheduler."""
     folder, spec = RunFolder(f"{results_dir}/{launch.id}"), launch.spec()
     attempt = _previous(folder, spec, launch.number, allocation.job_id)
     if attempt is None or attempt.retry:
@@ -58,7 +58,10 @@ def _previous(folder: RunFolder, spec: RunSpec, launch: int, job_id: str) -> Opt
 
 
 def _within(limits: Limits, left_s: Optional[int]) -> Limits:
-    """Setting up has used some of the job's time, and an administrator may have changed its limit."""
+    """The limits, cut to the time that is left.
+
+    Setting up has used some of the job's time, and an administrator may have changed its limit.
+    """
     if left_s is None:
         return limits
     runtime_s = max(1.0, min(limits.max_runtime_s or left_s, left_s - _SPARE_S))

@@ -15,7 +15,7 @@ from launcher.runs.sweep import Ending, Sweep, SweepFolder, ended_alike
 
 
 def advance(sweep: SweepFolder, ending: Optional[Attempt] = None) -> None:
-    """A fault here harms no run, and the next call makes up for it."""
+    """Halt the sweep, or send its backlog. A fault here harms no run, and the next call makes up for it."""
     with contextlib.suppress(OSError):
         rules = sweep.rules()
         if not rules:
@@ -27,7 +27,7 @@ def advance(sweep: SweepFolder, ending: Optional[Attempt] = None) -> None:
 
 
 def _why_halt(sweep: SweepFolder, rules: Sweep, ending: Optional[Attempt]) -> Optional[str]:
-    """Enters the ending among the sweep's first. Once they differ, or one is no failure, no more are looked at."""
+    """Enter the ending among the sweep's first, and say why to halt if they all failed alike."""
     if not rules.halt_after or sweep.has("hopeful"):
         return None
     own = Ending(ending.state, ending.cause, ending.exit_code) if ending and ending.state != State.CANCELLED else None

@@ -29,7 +29,10 @@ def is_behind(spec: RunSpec, status: RunStatus) -> bool:
 
 
 def backfill(spec: RunSpec, status: RunStatus) -> list[str]:
-    """Returns notes for the user. Runs on the machine that holds the run's folder."""
+    """Upload what the store lacks of a completed run.
+
+    Returns notes for the user. Runs on the machine that holds the run's folder.
+    """
     from launcher.storage import stored_runs
     from launcher.storage.stores import open_store
     from launcher.worker.sync.attempt_sync import Sync

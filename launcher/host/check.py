@@ -36,7 +36,7 @@ class Needed:
 
 
 @dataclass(frozen=True)
-class Questions:
+class BatchToCheck:
     runs: list[RunSpec]
     needs: list[Needed]
     code: Code
@@ -47,19 +47,19 @@ class Questions:
 
 
 @dataclass(frozen=True)
-class Findings:
+class CheckedBatch:
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     rendered: Rendered = field(default_factory=lambda: Rendered([], []))
 
 
-def survey(asked: Questions) -> Findings:
+def check_batch(asked: BatchToCheck) -> CheckedBatch:
     runs, executor = asked.runs, registry.executor(asked.runs[0].cluster.executor)
     needs = {needed.need: needed.runs for needed in asked.needs}
     fit = executor.check_fit(runs, asked.machine)
     problems = [*_results_problems(runs), *_variable_problems(runs, executor), *_need_problems(runs, needs, executor)]
-    found = Findings([*problems, *fit.problems], fit.notes)
+    found = CheckedBatch([*problems, *fit.problems], fit.notes)
     try:
         found.decisions.extend(decide(runs, asked.code, asked.rerun, asked.with_commands))
     except Refused as refusal:
@@ -85,7 +85,7 @@ def groups(runs: list[RunSpec], key: Callable[[RunSpec], K]) -> dict[K, list[int
     return found
 
 
-def _render_and_check(asked: Questions, executor: Executor, found: Findings) -> None:
+def _render_and_check(asked: BatchToCheck, executor: Executor, found: CheckedBatch) -> None:
     chosen = [index for index, decision in enumerate(found.decisions) if decision.action in LAUNCHING]
     tasks = as_tasks([(asked.runs[index], found.decisions[index]) for index in chosen], asked.code)
     found.rendered.members.extend(Member(task.id, task.launch) for task in tasks)

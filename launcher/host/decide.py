@@ -13,7 +13,7 @@ from launcher.host import earlier_hashes
 from launcher.host.decision import Action, Decision
 from launcher.host.parallel_read import read_each
 from launcher.host.preview import previewed
-from launcher.host.store_state import consult
+from launcher.host.store_state import with_store_state
 from launcher.runs import states
 from launcher.runs.folder import HASH_DIGITS, RECORDS, Attempt, Code, Launch, RunFolder, find_ids, ids_by_hash, new_id
 from launcher.runs.spec import RunSpec
@@ -26,7 +26,10 @@ _OnDisk = Callable[[dict[int, RunSpec]], dict[int, Decision]]
 
 
 def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands: bool = False) -> list[Decision]:
-    """Where a run goes by another hash than its own, its entry in `runs` is replaced with one that has that hash."""
+    """Decide what to do about each run.
+
+    Where a run goes by another hash than its own, its entry in `runs` is replaced with one that has that hash.
+    """
     stored = functools.cache(ids_by_hash)
 
     def on_disk(specs: dict[int, RunSpec]) -> dict[int, Decision]:
@@ -47,7 +50,7 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
         _leave_taken_hashes(runs, found, on_disk)
         _take_earlier_hashes(runs, found, on_disk)
     except OSError:
-        consult(runs, list(found.values()), rerun)  # it has the better words for a store that cannot be used
+        with_store_state(runs, list(found.values()), rerun)  # it has the better words for a store that cannot be used
         raise
     planned = {spec.hash[:HASH_DIGITS] for spec in runs}
 
@@ -64,12 +67,15 @@ def decide(runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands
             note = f"{twin[0]} is unfinished and differs only in its GPUs ({twin[1]}); this one starts from scratch"
             decision = replace(decision, notes=(note,))
         decisions.append(decision)
-    decisions = consult(runs, decisions, rerun)
+    decisions = with_store_state(runs, decisions, rerun)
     return previewed(runs, decisions, code) if with_commands else decisions
 
 
 def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
-    """A run whose hash belongs to one that got something different goes by a spare one."""
+    """Settle the runs whose folder is taken.
+
+    A run whose hash belongs to one that got something different goes by a spare one.
+    """
     fresh = {
         i: spec
         for i, spec in enumerate(runs)
@@ -89,7 +95,10 @@ def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk
 
 
 def _take_earlier_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk: _OnDisk) -> None:
-    """A run that is not stored under its hash goes by its earlier one, if it is stored under that."""
+    """Look for runs under their earlier hashes.
+
+    A run that is not stored under its hash goes by its earlier one, if it is stored under that.
+    """
     unfound = {
         i: spec
         for i, spec in enumerate(runs)
@@ -155,7 +164,7 @@ def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool) -> De
 
 
 def _decide_foreign(spec: RunSpec, status: RunStatus, rerun: bool) -> Decision:
-    """A folder that we have no record of: missing, or left by whatever ran the job before us."""
+    """Decide about a folder that we have no record of: missing, or left by whatever ran the job before us."""
     problem = _nesting(spec.results_dir, status.id)
     if problem:
         return Decision(Action.START, status, problem=("run_name", f"{problem}. Choose another name."))

@@ -36,7 +36,7 @@ def under_earlier_hash(spec: RunSpec) -> RunSpec:
 
 
 def under_spare_hash(spec: RunSpec) -> RunSpec:
-    """For a run whose own hash is taken by one that got something different."""
+    """Another hash, for a run whose own is taken by one that got something different."""
     passing = _passing(spec.identity, {**vars(spec.program), "flags": vars(spec.program.flags)}, spec.project)
     text = json.dumps([spec.hash, passing], sort_keys=True)
     return altered(spec, hash=hashlib.sha256(text.encode()).hexdigest(), earlier_hash=None)
@@ -101,7 +101,10 @@ def read_from_stores(runs: dict[int, RunSpec]) -> dict[int, StoredRun]:
 
 
 def _text_differences(spec: RunSpec, params: dict[str, Any], overrides: dict[str, Any]) -> Iterator[str]:
-    """Paths, and values that count as their `${...}`, may differ between the attempts of one run."""
+    """Yield the params that the job got as other text.
+
+    Paths, and values that count as their `${...}`, may differ between the attempts of one run.
+    """
     program = spec.program
     before, after = {**dict(leaves(params)), **overrides}, {**dict(leaves(program.params)), **program.overrides}
     for key, value in leaves(spec.identity.get("params", {})):

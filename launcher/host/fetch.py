@@ -84,7 +84,10 @@ def read_parts(parts: list[Part]) -> list[bytes]:
 
 
 def _checkpoints(folder: RunFolder, spec: RunSpec) -> set[str]:
-    """Not their whole folder, where trainers also leave logs and the final model."""
+    """The files of the run's checkpoints.
+
+    Not their whole folder, where trainers also leave logs and the final model.
+    """
     how = spec.reporting.checkpoints or Checkpoints()
     found = find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)
     return {f"{checkpoint.directory}/{name}" for checkpoint in found for name in checkpoint.members}

@@ -70,7 +70,10 @@ def _check(need: Need, env: Mapping[str, str]) -> Optional[str]:
 
 
 def _check_creatable(need: Need) -> Optional[str]:
-    """If not even its top folder is there, it is a typo or a disk that is not mounted."""
+    """Check a path that the job is to create.
+
+    If not even its top folder is there, it is a typo or a disk that is not mounted.
+    """
     above = need.value
     while not os.path.lexists(above):
         above = os.path.dirname(above)
@@ -81,7 +84,7 @@ def _check_creatable(need: Need) -> Optional[str]:
 
 
 def _matches(path: str) -> bool:
-    """As a glob, or as the prefix of files such as corpus.bin and corpus.idx."""
+    """Whether the path matches anything as a glob, or as the prefix of files such as corpus.bin and corpus.idx."""
     patterns = [path, *(glob.escape(path) + separator + "*" for separator in "._-")]
     if path.endswith((".", "_", "-")):
         patterns.append(glob.escape(path) + "*")

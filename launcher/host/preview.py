@@ -26,7 +26,10 @@ def previewed(runs: list[RunSpec], decisions: list[Decision], code: Optional[Cod
 
 
 def _as_if_ready(runs: Iterable[RunSpec]) -> Iterator[RunSpec]:
-    """Finding a venv starts Python, so runs that differ only in what is passed to the program share the answer."""
+    """Each spec with its source and requirements in place.
+
+    Finding a venv starts Python, so runs that differ only in what is passed to the program share the answer.
+    """
     found: dict[str, RunSpec] = {}
     for spec in runs:
         if spec.source or spec.requirements:

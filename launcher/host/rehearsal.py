@@ -84,7 +84,10 @@ def written_elsewhere(ref: Ref, spec: RunSpec, since: float) -> list[str]:
 
 
 def _changed(root: str, since: float, results_dir: str) -> Iterator[str]:
-    """A data set may be too large to look through, so each place gets only so long."""
+    """The files below `root` that changed since then.
+
+    A data set may be too large to look through, so each place gets only so long.
+    """
     give_up = time.monotonic() + _SEARCH_S
     for parent, folders, names in [("", [], [root])] if os.path.isfile(root) else os.walk(root):
         if parent == results_dir or "pyvenv.cfg" in names or time.monotonic() > give_up:

@@ -54,7 +54,10 @@ def owner_of(path: str) -> str:
 
 
 def _common_folders(results_dir: str, experiments: Iterable[str]) -> list[str]:
-    """An experiment may be nested, as the folders above a run_name are."""
+    """The folders that every user must be able to write to.
+
+    An experiment may be nested, as the folders above a run_name are.
+    """
     nested = {
         "/".join(parts[: n + 1]) for parts in (name.split("/") for name in experiments) for n in range(len(parts))
     }

@@ -24,8 +24,8 @@ from launcher.worker.starting_point import NOTHING_TO_RESUME, endpoint_for
 _THREADS = 8
 
 
-def consult(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list[Decision]:
-    """Raises Refused if a store cannot be used."""
+def with_store_state(runs: list[RunSpec], decisions: list[Decision], rerun: bool) -> list[Decision]:
+    """Correct the decisions by what the runs' stores hold. Raises Refused if a store cannot be used."""
     opened = functools.cache(open_store)
     asked = [i for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING]
     stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}

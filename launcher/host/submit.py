@@ -55,7 +55,10 @@ def dispatch(executor: Optional[str], order: Order) -> list[Decision]:
 
 
 def submit(executor: str, order: Order) -> list[Decision]:
-    """Each run is decided again, since another command may have been quicker."""
+    """Claim the order's runs, record their sweep, and hand them to the executor.
+
+    Each run is decided again, since another command may have been quicker.
+    """
     runs, results_dir = order.runs, order.runs[0].results_dir
     sweep = SweepFolder(results_dir, os.urandom(8).hex())
     budget = None if order.budget is None else Budget(order.budget, sweep.file("spent"))

@@ -75,7 +75,10 @@ def rehearse(request: Request, timeout_s: float, progress: Progress) -> Rehearsa
 
 
 def _in_scratch(spec: RunSpec, timeout_s: float) -> RunSpec:
-    """The short time limit shortens a queue wait, and ends the job even if this process is killed."""
+    """The spec with a results folder and a store of its own.
+
+    The short time limit shortens a queue wait, and ends the job even if this process is killed.
+    """
     token, limits, storage = os.urandom(4).hex(), spec.limits, spec.storage
     limit_s = min(limits.max_runtime_s or math.inf, timeout_s + 2 * limits.grace_s)
     return replace(
@@ -132,7 +135,7 @@ class _Director:
         return Ref(self._run.results_dir, self._run.id, self._run.launch, self._run.attempt_count)
 
     def _await(self, what: str, condition: Callable[[Act], bool], until: float) -> Act:
-        """Until the condition holds, the run has ended, or the time is up."""
+        """Watch the run until the condition holds, the run has ended, or the time is up."""
         while True:
             assert self._run
             (self._run,) = query.refresh([self._run])
@@ -175,7 +178,10 @@ def went_on(stopped: Act, resumed: Act) -> bool | None:
 
 
 def _has_saved(act: Act) -> bool:
-    """A checkpoint from the very first step could not tell resuming from starting again."""
+    """Whether the job has a checkpoint to stop at.
+
+    A checkpoint from the very first step could not tell resuming from starting again.
+    """
     save, first = act.sight.save, act.first_step
     if not save or first is None:
         return bool(save)

@@ -110,10 +110,10 @@ def test_the_worker_imports_from_its_zip_on_a_bare_python_39(tmp_path):
 import sys
 sys.path[:0] = ["worker.zip", "worker.zip/lib"]
 import pynvml, {", ".join(modules)}
-from launcher.control import fetch, folders, survey
+from launcher.host import check, fetch, query
 from launcher.host import submit, work
 from launcher.runs import codec
-codec.decode(survey.Findings, {{"problems": []}})
-codec.decode(list[survey.Questions], [])
+codec.decode(check.CheckedBatch, {{"problems": []}})
+codec.decode(list[check.BatchToCheck], [])
 """
     run(python39(), "-I", "-S", "-c", program, cwd=tmp_path)

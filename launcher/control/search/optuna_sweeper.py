@@ -77,7 +77,7 @@ def _options(text: str) -> list[str]:
 
 
 def configure(composition: Composition, specs: Sequence[RunSpec]) -> None:
-    """`specs` are the planned probes."""
+    """Check the sweeper's settings, and fit its defaults to the job. `specs` are the planned probes."""
     settings = composition.cfg.hydra.sweeper
     require_objective(specs)
     given = _given(composition)

@@ -57,7 +57,7 @@ class Session:
         yield from self._search()
 
     def tell(self, outcome: list[RunStatus] | Refused) -> None:
-        """What became of the latest plan."""
+        """Report what became of the latest plan. Raises a refusal that no sweeper is waiting to hear."""
         if isinstance(outcome, Refused) and not self.needs_results:
             raise outcome
         self._answers.put(outcome)

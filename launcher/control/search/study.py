@@ -54,7 +54,10 @@ class Study:
                 self.stopped = f"the sweeper failed: {cause}"
 
     def evaluate(self, batch: Sequence[Sequence[str]], planner: _Planner, carry_out: _CarryOut) -> list[RunStatus]:
-        """A point that came up before gets its earlier run, even under --rerun or where that run failed."""
+        """The run of each point.
+
+        A point that came up before gets its earlier run, even under --rerun or where that run failed.
+        """
         points = [tuple(point) for point in batch]
         if new := [point for point in dict.fromkeys(points) if point not in self.runs]:
             self._run(new, planner, carry_out)

@@ -10,7 +10,7 @@ _GIB = 2**30
 
 
 def misfits(need: Resources, cluster: Cluster, machine: Machine) -> Iterator[tuple[str, str]]:
-    """Keys and what is wrong with them."""
+    """Each key by which a run does not fit the machine, and what is wrong with it."""
     if machine.driver or machine.visible is not None:
         for device in cluster.devices:
             if not match_device(device, machine.gpus):

@@ -61,7 +61,10 @@ class _Lane:
 
 
 class _Inbox:
-    """The launcher names each run before it claims it, so a run is ours to look at once the next has been named."""
+    """Reads the launcher's pipe into the lanes.
+
+    The launcher names each run before it claims it, so a run is ours to look at once the next has been named.
+    """
 
     def __init__(self, lanes: dict[bool, _Lane]) -> None:
         self._lanes, self._held = lanes, b""
@@ -108,7 +111,7 @@ class _Dispatcher:
         return [lane for lane in self._lanes.values() if lane.head]
 
     def _wait(self) -> list[int]:
-        """Until there may be something to start. Returns the workers' channels that can be read."""
+        """Wait until there may be something to start. Returns the workers' channels that can be read."""
         now = time.monotonic()
         if now - self._beat_at > process.HEARTBEAT_S:
             self._beat_at = now
@@ -192,7 +195,7 @@ class _Dispatcher:
             self._advance(run.sweep, attempt)
 
     def _record_failed_start(self, run: Run, worker: Process, last: int) -> Optional[Attempt]:
-        """The worker died without a readable record. Returns None to try again."""
+        """Count a worker that died without a readable record. Returns the failed attempt, or None to try again."""
         kill_survivors(worker)
         count = self._failed_starts[run.folder.path] = self._failed_starts.get(run.folder.path, 0) + 1
         if count < _MOST_FAILED_STARTS:
@@ -205,7 +208,7 @@ class _Dispatcher:
 
 
 def _is_withdrawn(run: Run) -> bool:
-    """Cancelled, deleted, or set aside by --rerun, whose new folder has a launch of the same number."""
+    """Whether it was cancelled, deleted, or set aside by --rerun, whose new folder has a launch of the same number."""
     if run.folder.is_marked(run.launch.number, "cancel"):
         return True
     try:

@@ -99,7 +99,7 @@ class Leases:
             os.close(fd)
 
     def disown_ticket(self) -> None:
-        """For a fork, which would keep the ticket valid after its writer has died."""
+        """Close a fork's copy of the ticket, which would keep it valid after its writer has died."""
         if self._ticket:
             os.close(self._ticket[1])
             self._ticket = None
@@ -157,7 +157,10 @@ def _open(path: str) -> int:
 
 
 def _clear(fd: int) -> None:
-    """A free lock that still bears a name was not released cleanly: its job may have closed the lock and live on."""
+    """Kill what is left of a free lock's last holder.
+
+    A free lock that still bears a name was not released cleanly: its job may have closed the lock and live on.
+    """
     name = os.pread(fd, 4096, 0)
     if name:
         with contextlib.suppress(ValueError, TypeError, AttributeError):
@@ -168,7 +171,7 @@ def _clear(fd: int) -> None:
 
 
 def _is_dead(holder: Process) -> bool:
-    """A dying process gives up its locks a moment before it shows as dead."""
+    """Whether the holder is dead, or soon is. A dying process gives up its locks a moment before it shows as dead."""
     give_up = time.monotonic() + _DYING_S
     while process.is_alive(holder, ""):
         if time.monotonic() > give_up:

@@ -40,7 +40,7 @@ class Placer:
         return self._on_gpus(spec) if spec.resources.gpus else self._on_cpus(spec)
 
     def waiting_for(self) -> Optional[str]:
-        """Worth saying only where the cause lies outside the launcher."""
+        """Why nothing can be placed, where the cause lies outside the launcher."""
         return "waiting: " + ", ".join(why for _, why in self._busy.values()) if self._busy else None
 
     def _on_cpus(self, spec: Demand) -> Optional[tuple[Placement, Lease]]:

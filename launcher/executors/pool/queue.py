@@ -38,13 +38,16 @@ class Queue:
 
 
 def needs_only_cpus(spec: RunSpec) -> bool:
-    """Such runs wait apart from those that need a GPU. Local runs all keep their order."""
+    """Whether the run joins the pool's queue for CPUs.
+
+    Such runs wait apart from those that need a GPU. Local runs all keep their order.
+    """
     return spec.cluster.executor == "pool" and not spec.resources.gpus
 
 
 @contextlib.contextmanager
 def open_queue(results_dir: str) -> Iterator[Queue]:
-    """A run may start once the next has been added, or the block has ended."""
+    """Start a dispatcher, and yield its queue. A run may start once the next has been added, or the block has ended."""
     log = f"{results_dir}/{RECORDS}/dispatchers/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.log"
     os.makedirs(os.path.dirname(log), exist_ok=True)
     start = [bundle.install(results_dir), "launcher.host.work"] if bundle.running_from() else ["-c", _START]

@@ -133,7 +133,10 @@ class Workers:
 
 
 def _is_plain(spec: RunSpec) -> bool:
-    """Runtimes, git, pip and stores may start helpers that are meant to stay, which a used worker would adopt."""
+    """Whether a used worker may take the run.
+
+    Runtimes, git, pip and stores may start helpers that are meant to stay, which a used worker would adopt.
+    """
     fetches = spec.source or spec.requirements or spec.storage.uri or spec.files.inputs or spec.files.init_from
     return not (spec.container or fetches)
 
@@ -169,7 +172,7 @@ def _work(channel: Optional[socket.socket], task: Optional[tuple[Run, Placement,
 
 
 def _close_queue() -> None:
-    """Or a launcher whose dispatcher has died would block on the full pipe for as long as we live."""
+    """Let go of the launcher's pipe. If the dispatcher died, the launcher would block on it for as long as we live."""
     nothing = os.open(os.devnull, os.O_RDONLY)
     os.dup2(nothing, 0)
     os.close(nothing)

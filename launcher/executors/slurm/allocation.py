@@ -72,7 +72,10 @@ class ThisJob:
         return limit - (used or 0)
 
     def _watch_for_preemption(self, silent_grace_s: dict[str, int]) -> None:
-        """At the start of a GraceTime Slurm signals only job steps, and the worker is none: it has to ask."""
+        """Plan to ask Slurm at intervals, where a preemption would go unnoticed.
+
+        At the start of a GraceTime Slurm signals only job steps, and the worker is none: it has to ask.
+        """
         if grace_s := silent_grace_s.get(os.environ.get("SLURM_JOB_PARTITION", "")):
             self._poll_s = min(_LONGEST_POLL_S, max(_SHORTEST_POLL_S, grace_s / 4))
             self._next_poll = time.monotonic() + self._poll_s
@@ -125,7 +128,7 @@ class ThisJob:
                 commands.run(["scancel", self.job_id])
 
     def _show(self, tries: int = 1) -> dict[str, str]:
-        """Empty if Slurm does not answer."""
+        """The job's fields as scontrol shows them; empty if Slurm does not answer."""
         return parse_fields(self._line(tries))
 
     def _line(self, tries: int = _TRIES) -> str:
@@ -137,7 +140,7 @@ class ThisJob:
 
 
 def own_job_id() -> str:
-    """Empty outside a job. On an array's last element, SLURM_JOB_ID alone would mean the whole array."""
+    """This job's id. Empty outside a job. On an array's last element, SLURM_JOB_ID alone would mean the whole array."""
     env = os.environ
     is_array = "SLURM_ARRAY_JOB_ID" in env
     return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if is_array else env.get("SLURM_JOB_ID", "")
@@ -174,7 +177,10 @@ def _first_node() -> str:
 
 
 def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] = None) -> Optional[str]:
-    """`grace_end` is the EndTime that the job showed while it ran on in a preemption's GraceTime."""
+    """Why the job is being stopped, by its fields.
+
+    `grace_end` is the EndTime that the job showed while it ran on in a preemption's GraceTime.
+    """
     if not fields:
         return None
     if _was_requeued(fields, restarts):
@@ -192,7 +198,10 @@ def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] 
 
 
 def _ended_by_preemption(fields: dict[str, str], grace_end: Optional[str]) -> bool:
-    """COMPLETING hides why a job that Slurm did not requeue has ended. An scancel cuts the grace short."""
+    """Whether a completing job was preempted.
+
+    COMPLETING hides why a job that Slurm did not requeue has ended. An scancel cuts the grace short.
+    """
     try:
         preempted, ended = (datetime.fromisoformat(fields.get(name, "")) for name in ("PreemptTime", "EndTime"))
         return ended >= datetime.fromisoformat(grace_end) if grace_end else (ended - preempted).total_seconds() <= 1

@@ -98,7 +98,10 @@ class _Unsent:
             self.save(replace(self.sent, job_ids={**self.sent.job_ids, **new}, unsent=unsent))
 
     def send(self, most: int) -> None:
-        """There is mostly room for just one, so it starts with that. Raises SlurmError once one is refused."""
+        """Submit up to `most` unsent tasks.
+
+        There is mostly room for just one, so it starts with that. Raises SlurmError once one is refused.
+        """
         size = 1
         while most > 0 and (part := list(islice(self._wanted(), min(size, most)))):
             try:

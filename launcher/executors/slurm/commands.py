@@ -38,7 +38,10 @@ def sibling(cluster: Optional[str]) -> Optional[str]:
 
 
 def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), cluster: Optional[str] = None) -> str:
-    """`flags` are those of the script to be submitted: an SBATCH_* variable would beat its #SBATCH line."""
+    """Run one of Slurm's commands, and return its output.
+
+    `flags` are those of the script to be submitted: an SBATCH_* variable would beat its #SBATCH line.
+    """
     overriding = {
         f"SBATCH_{name}" for flag in flags for name in _VARIABLES_OF.get(flag, (flag.upper().replace("-", "_"),))
     }

@@ -21,7 +21,7 @@ def inspect(flags: dict[str, str]) -> Machine:
 
 
 def _has_pyxis() -> bool:
-    """Pyxis is a plugin of srun, with no program of its own."""
+    """Whether srun takes --container-image. Pyxis is a plugin of srun, with no program of its own."""
     try:
         done = subprocess.run(
             ["srun", "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SRUN_TIMEOUT_S

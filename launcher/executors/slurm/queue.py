@@ -75,7 +75,10 @@ def cancel(job_ids: list[str], cluster: Optional[str] = None) -> None:
 
 
 class Poller:
-    """An old answer may call a job alive for too long, which is harmless. It is never trusted to call one gone."""
+    """Tells what has become of one user's submitted runs.
+
+    An old answer may call a job alive for too long, which is harmless. It is never trusted to call one gone.
+    """
 
     def __init__(self, uid: int, cluster: Optional[str]) -> None:
         self._uid, self._cluster = uid, cluster
@@ -123,7 +126,7 @@ class Poller:
         return _gone(folder, job, job_id) if job_id else Presence(False, "not submitted: the launcher was stopped")
 
     def _job_of(self, token: str, index: int, sent: Optional[Sent]) -> Optional[Job]:
-        """A task may have been handed the job of another index."""
+        """The task's job, if squeue showed it. A task may have been handed the job of another index."""
         given = sent.job_ids.get(str(index), "") if sent else ""
         handed = self._jobs.get((token, int(given.partition("_")[2] or 0)))
         return self._jobs.get((token, index)) or (handed if handed and handed.id == given else None)
@@ -144,7 +147,10 @@ class Poller:
         self._pause = min(_LONGEST_PAUSE_S, self._pause * 1.5)
 
     def _look_further(self) -> None:
-        """Clusters can share a disk, so a job that is missing here may be another's."""
+        """Ask the run's own cluster, if that is not this machine's.
+
+        Clusters can share a disk, so a job that is missing here may be another's.
+        """
         try:
             if not self._sibling and commands.sibling(self._cluster):
                 self._sibling = self._cluster

@@ -34,7 +34,7 @@ _WORDS = {
 
 
 def in_words(job_id: str, state: str, reason: str) -> Optional[str]:
-    """`state` and `reason` are squeue's, for a job that is not running."""
+    """Say why a job waits. `state` and `reason` are squeue's, for a job that is not running."""
     reason = reason if reason != "None" else "" if state in ("PENDING", "COMPLETING", "CONFIGURING") else state
     words = next((words for pattern, words in _WORDS.items() if re.match(pattern, reason)), None)
     if not words:

@@ -18,7 +18,7 @@ _BATCH_STEP = ("launcher.host.work", "launcher.executors.slurm.batch")
 
 
 def render_arrays(tasks: list[Task]) -> list[Submission]:
-    """Each submission's text is its script, and its details are an Array."""
+    """Group the tasks into arrays. Each submission's text is its script, and its details are an Array."""
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     for index, task in enumerate(tasks):
         groups[codec.dumps(task.spec.slurm), task.workdir].append(index)
@@ -74,7 +74,7 @@ def _flags(spec: RunSpec, token: str, workdir: str, size: int, throttle: Optiona
 
 
 def _render(spec: RunSpec, token: str, flags: dict[str, Any]) -> str:
-    """The worker is the batch step itself, with no srun between it and Slurm's signals."""
+    """The batch script. The worker is the batch step itself, with no srun between it and Slurm's signals."""
     request, folder = request_of(spec), folder_of(spec.results_dir, token)
     worker = shlex.join([request.python, bundle.path_in(spec.results_dir), *_BATCH_STEP, folder])
     options = [

@@ -34,7 +34,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Sent:
-    """Written once sbatch has answered."""
+    """What sbatch answered for an array's tasks."""
 
     at: float
     job_ids: dict[str, str] = field(default_factory=dict)  # by array index

@@ -102,7 +102,10 @@ def _claim(submission: Submission, array: Array, results_dir: str, claim: Claim)
 
 
 def _send_all(arrays: list[Array], claimed: list[list[int]], sweep: SweepFolder) -> list[dict[int, str]]:
-    """What a submit limit holds back becomes the sweep's backlog, if any job is queued that can send it later."""
+    """Submit the claimed tasks, and record the answers.
+
+    What a submit limit holds back becomes the sweep's backlog, if any job is queued that can send it later.
+    """
     sent: dict[str, dict[int, str]] = {}
     error = None
     for array, indices in zip(arrays, claimed):
@@ -121,7 +124,10 @@ def _send_all(arrays: list[Array], claimed: list[list[int]], sweep: SweepFolder)
 
 
 def _send(array: Array, results_dir: str, indices: list[int], after: set[str], ids: dict[int, str]) -> Optional[str]:
-    """Fills `ids`, and returns why it stopped short. An array over a submit limit is refused whole, so it is halved."""
+    """Submit as many of these tasks as Slurm takes.
+
+    Fills `ids`, and returns why it stopped short. An array over a submit limit is refused whole, so it is halved.
+    """
     size = len(indices)
     while indices:
         part = indices[:size]
@@ -164,7 +170,7 @@ def is_passing(error: SlurmError) -> bool:
 
 
 def _arrived(array: Array, indices: list[int]) -> Optional[str]:
-    """sbatch can time out and still have accepted the job."""
+    """The id of these tasks' job, if it is in the queue. sbatch can time out and still have accepted the job."""
     for look in range(_LOOKS_AFTER_TIMEOUT):
         time.sleep(look)
         with contextlib.suppress(SlurmError):

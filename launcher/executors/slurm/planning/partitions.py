@@ -16,7 +16,7 @@ _Misfit = tuple[str, str, str]  # key, cause and fix
 
 
 def chosen_names(cluster: schema.Cluster, facts: SlurmFacts) -> list[str]:
-    """Nothing where the choice is left to Slurm."""
+    """The partitions that the user named; none where the choice is left to Slurm."""
     given = cluster.partition or [facts.shell_partition or ""]
     return list(dict.fromkeys(name.strip() for item in given for name in item.split(",") if name.strip()))
 
@@ -114,7 +114,10 @@ def default_time(partitions: Sequence[Partition]) -> tuple[int, str] | None:
 
 
 def _timeouts(report: Report, given: dict[str, str | None]) -> dict[str, float]:
-    """A key may list several partitions, as cluster.partition may. The lowest limit of a partition counts."""
+    """cluster.timeouts, by partition.
+
+    A key may list several partitions, as cluster.partition may. The lowest limit of a partition counts.
+    """
     found: dict[str, float] = {}
     for names, text in given.items():
         limit_s = duration(report, f"cluster.timeouts.{names}", text)
@@ -148,7 +151,10 @@ def _misfits(partition: Partition, facts: SlurmFacts, need: Resources, time_s: f
 
 
 def _cap_misfits(partition: Partition, need: Resources, time_s: float | None) -> Iterator[_Misfit]:
-    """Slurm accepts a job that is over such a limit, and never starts it."""
+    """Where the run is over a limit of its QOS or account.
+
+    Slurm accepts a job that is over such a limit, and never starts it.
+    """
     others = f" Or try cluster.qos={' or '.join(partition.other_qos)}." * bool(partition.other_qos)
     for cap in partition.caps:
         if cap.resource == "time":
@@ -173,7 +179,10 @@ def _in_slices(time_s: float, limit_s: int) -> str:
 
 
 def _shape_misfits(partition: Partition, need: Resources, where: str) -> Iterator[_Misfit]:
-    """Each demand is held against the nodes that meet those before it, since one node must meet them all."""
+    """Where the run is too large for the partition's nodes.
+
+    Each demand is held against the nodes that meet those before it, since one node must meet them all.
+    """
     shapes, fewer = list(partition.shapes), "Ask for less, or choose another partition."
     types = sorted({name for shape in shapes for name in shape.gpus})
     most = max(shape.gpus_of(need.gpu_type) for shape in shapes)

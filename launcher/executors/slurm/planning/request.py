@@ -73,7 +73,7 @@ class SlurmTarget:
         )
 
     def request(self, report: Report, spec: RunSpec, job: schema.Job) -> RunSpec:
-        """A job without a time limit also gets the longest that the site gives."""
+        """Add the request to Slurm. A job without a time limit also gets the longest that the site gives."""
         sbatch.check_folders(report, spec)
         need, limits = spec.resources, spec.limits
         given, facts, ranks = self.slurm.flags, self.facts, job.distributed == "ranks"
@@ -159,7 +159,7 @@ def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts, hom
 
 
 def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
-    """An item such as `--cpu-bind none` is two words."""
+    """cluster.srun_args as words. An item such as `--cpu-bind none` is two words."""
     words = []
     for index, item in enumerate(given):
         key = f"cluster.srun_args[{index}]"
@@ -217,7 +217,10 @@ def _as_slurm_sees(report: Report, given: Tree, need: Resources, tasks: int) -> 
 
 
 def _check_grace(report: Report, grace_s: float, time_s: float, *, is_reported: bool) -> None:
-    """`is_reported`: a grace that is as long as the job's own max_runtime has been refused already."""
+    """Refuse a grace that does not fit the time limit.
+
+    `is_reported`: a grace that is as long as the job's own max_runtime has been refused already.
+    """
     most = math.ceil(time_s / 60) * 60 - _SPARE_S  # Slurm counts in minutes
     if not is_reported if grace_s >= time_s else grace_s > most:
         cause = f"{duration_text(grace_s)} does not fit the time limit of {duration_text(time_s)}"

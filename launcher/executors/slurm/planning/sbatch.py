@@ -129,7 +129,7 @@ def check_export(report: Report, flags: Tree, environment: Environment) -> None:
 
 
 def note_gpu_binding(report: Report, flags: Tree) -> None:
-    """For a job with a task for each GPU."""
+    """Note how binding GPUs to tasks affects a job that has a task for each GPU."""
     binding = [flag for flag in ("gpu-bind", "tres-bind", "gpus-per-task") if flags.get(flag)]
     if binding and not as_text(flags[binding[0]]).endswith("none"):
         report.notes.append(
@@ -156,7 +156,7 @@ def gpus_asked(flags: Tree, nodes: int) -> tuple[str, int, str | None] | None:
 def build_flags(
     cluster: schema.Cluster, given: Tree, partitions: list[str], need: Resources, time_s: float | None, ranks: bool
 ) -> Tree:
-    """All but the job's name, which may differ from run to run."""
+    """The run's sbatch flags: all but the job's name, which may differ from run to run."""
     tasks = max(need.gpus, 1) if ranks else 1
     theirs = [flag for flag, value in given.items() if value is not None]
     gpus: Any = f"{need.gpu_type}:{need.gpus}" if need.gpu_type else need.gpus

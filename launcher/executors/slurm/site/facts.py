@@ -144,7 +144,10 @@ def parse_nodes(text: str, examples: str = "") -> dict[str, tuple[Shape, ...]]:
 
 
 def parse_array_size(config: str) -> int:
-    """MaxArraySize caps the index, which starts at 0, and max_array_tasks the number of tasks."""
+    """The most tasks in one array.
+
+    MaxArraySize caps the index, which starts at 0, and max_array_tasks the number of tasks.
+    """
     found = re.findall(r"(?:^MaxArraySize\s*=\s*|\bmax_array_tasks=)(\d+)", config, re.MULTILINE)
     return min(map(int, found), default=SlurmFacts.max_array_size)
 

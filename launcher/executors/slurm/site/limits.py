@@ -36,7 +36,7 @@ class Accounting:
         return by_partition.get(partition) or by_partition.get("", {})
 
     def allowed_qos(self, partition: str) -> list[str]:
-        """The one that a job gets by default comes first."""
+        """The QOSes that the user may name. The one that a job gets by default comes first."""
         row = self.association(partition)
         listed = sorted(filter(None, row.get("QOS", "").split(",")), key=lambda name: name != "normal")
         return list(dict.fromkeys(filter(None, [row.get("DefaultQOS"), *listed])))
@@ -45,7 +45,10 @@ class Accounting:
         return flag in self.qos.get(qos or "", {}).get("Flags", "").split(",")
 
     def caps(self, partition: str, partition_qos: Optional[str], job_qos: Optional[str]) -> tuple[Cap, ...]:
-        """For each kind of limit, Slurm takes the first that is set, even if a later one is lower."""
+        """The limits on a job in this partition.
+
+        For each kind of limit, Slurm takes the first that is set, even if a later one is lower.
+        """
         names = [job_qos, partition_qos] if self.has_flag(job_qos, "OverPartQOS") else [partition_qos, job_qos]
         sources = [(f'QOS "{name}"', self.qos[name]) for name in names if name in self.qos]
         association = self.association(partition)

@@ -31,7 +31,7 @@ class _NoAnswer(Exception):
 
 
 def read_slurm(environ: Mapping[str, str], flags: Optional[Mapping[str, str]] = None) -> SlurmFacts:
-    """`flags` are those of sbatch that decide where a job goes and which limits it meets."""
+    """Read the cluster's facts. `flags` are those of sbatch that decide where a job goes and which limits it meets."""
     for program in ("sbatch", "scontrol", "sinfo"):
         if not shutil.which(program, path=environ.get("PATH", os.defpath)):
             return SlurmFacts(missing=program)
