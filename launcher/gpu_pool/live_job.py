@@ -35,7 +35,7 @@ class Job:
             files = [sent.fileno(), self._reply.fileno()]
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
-            command = [sys.executable, *flags, "-c", _START.format(_ROOT, "job"), *map(str, files)]
+            command = [sys.executable, *flags, "-c", _START.format(_ROOT, "job_process"), *map(str, files)]
             orders = json.dumps([lease.seats, lease.gates, theirs.fileno(), files, command])
             self._keeper = subprocess.Popen(
                 [sys.executable, "-S", "-c", _START.format(_ROOT, "keeper"), orders],
