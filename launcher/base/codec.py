@@ -30,7 +30,7 @@ def dumps(value: Any) -> str:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """Unknown keys are passed over and missing ones take their defaults, so records outlive releases."""
+    """Build a `kind` from JSON data. Unknown keys are skipped and missing ones default, so records outlive releases."""
     return typing.cast(T, _decoder(typing.cast(Any, kind))(data))
 
 

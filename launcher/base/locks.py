@@ -17,14 +17,29 @@ def try_lock(fd: int, *, shared: bool = False) -> bool:
     return True
 
 
+def wait_for_lock(fd: int, *, required: bool = False) -> None:
+    """Wait for an exclusive lock. Many shared file systems have none, which is an OSError only if it is `required`."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+    except OSError:
+        if required:
+            raise
+
+
+@contextlib.contextmanager
+def file_lock(path: str, *, required: bool = False) -> Iterator[int]:
+    """Wait for a lock on a file, which is created if need be, and yield its descriptor."""
+    with open(path, "a") as file:
+        wait_for_lock(file.fileno(), required=required)
+        yield file.fileno()
+
+
 @contextlib.contextmanager
 def folder_lock(path: str) -> Iterator[int]:
-    """Wait for a lock on a folder, and yield its descriptor. Many shared file systems have no locks: it is a
-    second line of defence, behind exclusive creation."""
+    """Wait for a lock on a folder, and yield its descriptor. It only backs up exclusive creation."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_EX)
+        wait_for_lock(fd)
         yield fd
         with contextlib.suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)  # also for children that inherited it

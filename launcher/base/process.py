@@ -35,7 +35,7 @@ def is_here(process: Process) -> bool:
 
 
 def is_alive(process: Process, heartbeat: str) -> Optional[bool]:
-    """None if it cannot be told. A process on another machine is judged by the age of its heartbeat file.
+    """Whether a process lives; None if unknown. One on another machine is judged by its heartbeat file's age.
 
     So is one from before a reboot, since two machines can have one host name.
     """
@@ -69,12 +69,17 @@ def all_pids() -> list[int]:
 
 
 def read_proc(pid: int, name: str) -> bytes:
-    """Empty if the process is gone, or not ours to look at."""
+    """A file of /proc/PID. Empty if the process is gone, or not ours to look at."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
+
+
+def read_stat(pid: int) -> list[bytes]:
+    """A process's state, parent, group, session and so on; the twentieth is when it started. Empty if it is gone."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 @functools.cache

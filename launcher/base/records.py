@@ -16,7 +16,7 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK)
 
 
 def read(path: str, kind: type[T]) -> Optional[T]:
-    """None if the record is missing or damaged. Not being able to look is an OSError."""
+    """The record in a file, or None if it is missing or damaged. Not being able to look is an OSError."""
     return parse(_content(path), kind, path)
 
 
@@ -36,7 +36,7 @@ def encoded(record: Any) -> bytes:
 
 
 def write(path: str, record: Any, *, keep_unknown: bool = False, squeeze: bool = False) -> None:
-    """`keep_unknown` is for changing a record that another release may have written.
+    """Write a record atomically. `keep_unknown` keeps the keys that another release may have written.
 
     With `squeeze`, a disk too full for a draft gets the record in the blocks of the old one, which is not atomic.
     """

@@ -49,7 +49,7 @@ def holds_token(text: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)  # the runs of a sweep share most of their text
 def is_literal_token(name: str, text: str) -> bool:
-    """`name` is that of the param or the flag that has this text."""
+    """Whether the text is a secret written out. `name` is that of the param or the flag that has it."""
     is_named = is_secret(name.partition(" ")[0].rstrip("=")) and not text.startswith(("/", "~", "$"))
     return holds_token(text) or (is_named and (_is_random(text) or bool(re.search(_CREDENTIAL, name.upper()))))
 
@@ -65,7 +65,7 @@ def secret_values(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def masked(text: str, env: Mapping[str, str] = os.environ) -> str:
-    """For messages that quote a library or a tool."""
+    """The text with the value of each secret in `env` replaced by ***."""
     for secret in sorted(secret_values(env).values(), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

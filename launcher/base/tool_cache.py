@@ -1,7 +1,6 @@
 """Folders of the machine's cache that a tool fills once, however many runs want them at the same time."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
@@ -9,6 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Callable, Optional
 
+from launcher.base.locks import file_lock
 from launcher.base.secrets import masked
 
 _LAST_LINES = 12
@@ -24,7 +24,7 @@ def is_built(folder: str) -> bool:
 
 
 def build_once(folder: str, build: Callable[[int], None]) -> None:
-    """Built in place, since an environment cannot be moved; what an interrupted build left is removed first.
+    """Fill a folder unless it is built: in place, since an environment cannot be moved, and always from empty.
 
     `build` is given the lock to hand to its tools, so that one that outlives us still keeps others out.
     """
@@ -32,9 +32,7 @@ def build_once(folder: str, build: Callable[[int], None]) -> None:
     if is_built(folder):
         return
     os.makedirs(os.path.dirname(folder), exist_ok=True)
-    with open(f"{folder}.lock", "a") as lock:
-        with contextlib.suppress(OSError):  # some shared file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(f"{folder}.lock") as lock:
         if is_built(folder):
             return
         with contextlib.suppress(FileNotFoundError):
@@ -42,7 +40,7 @@ def build_once(folder: str, build: Callable[[int], None]) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
         os.mkdir(folder)
-        build(lock.fileno())
+        build(lock)
         open(done, "w").close()
 
 
@@ -55,7 +53,7 @@ def run_tool(
     lock: Optional[int] = None,
     timeout_s: Optional[float] = None,
 ) -> str:
-    """Its output. Raises OSError with its last lines, secrets masked."""
+    """Run a command and return its output. Raises OSError with its last lines, secrets masked."""
     try:
         done = subprocess.run(
             command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout_s,

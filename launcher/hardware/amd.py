@@ -47,7 +47,7 @@ def find_cards() -> list[Card]:
 
 
 def driver_version() -> str:
-    """The driver that comes with the kernel has no version of its own."""
+    """The amdgpu driver's version, or else the kernel's: the driver that comes with it has none of its own."""
     return f"amdgpu {_read(f'{ROOT}/sys/module/amdgpu/version') or os.uname().release}"
 
 
@@ -79,7 +79,7 @@ def _properties(folder: str) -> dict[str, int]:
 
 
 def _read(path: str) -> str:
-    """Empty where the file is missing, or is that of a card which the cgroup denies us."""
+    """A file's text. Empty where it is missing, or is that of a card which the cgroup denies us."""
     try:
         with open(path, errors="replace") as file:
             return file.read().strip()

@@ -94,7 +94,7 @@ def _restricting_variable(env: Mapping[str, str]) -> Optional[str]:
 
 
 def _amd_gpus(env: Mapping[str, str]) -> Optional[tuple[str, tuple[Gpu, ...]]]:
-    """None where there is no card to lease. Built-in graphics count only if an inherited list names them."""
+    """The driver's version and AMD's GPUs, or None. Built-in graphics count only if an inherited list names them."""
     cards, variable = amd.find_cards(), _restricting_variable(env)
     gpus = [card.gpu for card in cards if variable or not card.is_built_in]
     if not gpus:

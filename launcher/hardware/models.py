@@ -10,7 +10,7 @@ _VARIANT = re.compile(r"sxm\d?|pcie|nvl|hbm\d\w?|\d+gb")
 
 
 def preset_of(gpu_name: Optional[str], presets: Collection[str]) -> Optional[str]:
-    """A preset is named after its model, in lower case and without spaces."""
+    """The preset for a GPU, if any. A preset is named after its model, in lower case and without spaces."""
     words = [word for word in re.split(r"[\s_-]+", (gpu_name or "").lower()) if word not in _MAKERS]
     names = ("".join(words), "".join(word for word in words if not _VARIANT.fullmatch(word)))
     return next((name for name in names if name in presets), None)

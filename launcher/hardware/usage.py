@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Optional
 
-from launcher.base.process import all_pids, read_proc
+from launcher.base.process import all_pids, read_proc, read_stat
 from launcher.hardware.gpus import answer, nvml_session
 
 _EVERY_S = 0.1
@@ -25,7 +25,7 @@ class Sample:
 
 @contextmanager
 def sampling(worker: int, run_dir: str, uuids: Sequence[str]) -> Iterator[list[Sample]]:
-    """A list that grows meanwhile. Do not fork inside: neither the thread nor NVML's session would survive."""
+    """Sample into the yielded list. Do not fork inside: neither the thread nor NVML's session would survive."""
     samples: list[Sample] = []
     done = threading.Event()
 
@@ -57,12 +57,12 @@ def _of_gpus(nvml: Any, handles: list[Any]) -> tuple[Optional[float], Optional[t
 
 
 def _of_processes(worker: int, run_dir: str) -> tuple[int, float]:
-    """The worker's descendants, and what carries the run's folder in its variables: a container's need not descend."""
+    """Memory and CPU seconds of the worker's descendants, and of a container's processes, known by the run's folder."""
     children: dict[int, list[int]] = {}
     ticks: dict[int, int] = {}
     mark, waiting = os.fsencode(f"LAUNCHER_RUN_DIR={run_dir}\0"), []
     for pid in all_pids():
-        fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+        fields = read_stat(pid)
         if len(fields) > 14:
             children.setdefault(int(fields[1]), []).append(pid)
             ticks[pid] = sum(map(int, fields[11:15]))  # its own, and those of the children it has waited for
@@ -78,7 +78,7 @@ def _of_processes(worker: int, run_dir: str) -> tuple[int, float]:
 
 
 def _memory(pid: int) -> int:
-    """Its proportional share where the kernel tells that, because loader workers share most of their pages."""
+    """A process's bytes: its proportional share where known, because loader workers share most of their pages."""
     for name, field in (("smaps_rollup", b"\nPss:"), ("status", b"\nVmRSS:")):
         words = read_proc(pid, name).partition(field)[2].split()
         if words:

@@ -19,5 +19,5 @@ def used(attempt: Attempt, until: float) -> tuple[float, Optional[float]]:
 
 
 def money(amount: float) -> str:
-    """In cents, unless that would show a cost as none."""
+    """An amount as text: in cents, unless that would show a cost as none."""
     return f"{amount:.2g}" if 0 < amount < 0.01 else f"{amount:.2f}"

@@ -7,7 +7,7 @@ from launcher.base.codec import Word
 
 
 class State(Word):
-    """In the order in which they are counted for the user."""
+    """A run's state. They stand in the order in which they are counted for the user."""
 
     COMPLETED = "completed"
     RUNNING = "running"
@@ -25,7 +25,7 @@ MORE_MEMORY = "raise hardware.memory, or use fewer loader workers"
 
 
 def may_retry(cause: Optional[str], earlier: Sequence[Optional[str]], retries: Mapping[str, int]) -> bool:
-    """`earlier` holds the causes that ended the previous attempts of the same launch."""
+    """Whether a retry is left for this cause. `earlier` holds the causes of the launch's previous attempts."""
     return cause is not None and earlier.count(cause) < retries.get(cause, 0)
 
 

@@ -139,7 +139,7 @@ def _set_readers(results_dir: str, manifest: Manifest) -> None:
                 found = os.lstat(path).st_mode
                 if stat.S_ISREG(found) and bool(found & _OTHERS) != (digest in public):
                     readable = os.stat(os.path.dirname(blob)).st_mode & 0o444 if digest in public else 0o400
-                    os.chmod(path, readable | (readable >> 2) * is_executable)
+                    os.chmod(path, readable | readable >> 2 if is_executable else readable)
 
 
 def _fill(results_dir: str, manifest: Manifest, folder: str) -> None:
@@ -168,20 +168,20 @@ def _fill(results_dir: str, manifest: Manifest, folder: str) -> None:
 def _source(results_dir: str, file: File) -> str:
     """The blob with this file's content and mode. Hard links share their mode, so executables have their own."""
     blob = _blob(results_dir, file.digest)
-    source = blob + ".x" * file.executable
+    source = f"{blob}.x" if file.executable else blob
     if file.private and os.stat(blob).st_mode & _OTHERS:  # another user has the same content, and open
         source += ".private"
     if not _is_intact(source, file):
         with _replacing(source) as draft:
             readable = 0o400 if file.private else os.stat(blob).st_mode & 0o444
-            _copy(blob, draft, readable | (readable >> 2) * file.executable)
+            _copy(blob, draft, readable | readable >> 2 if file.executable else readable)
             if not _holds(draft, file.digest):
                 raise OSError(f"the stored copy of {file.path} has changed. Repeat the command.")
     return source
 
 
 def _copy(source: str, target: str, mode: int) -> None:
-    """The copy has its mode before it has any content."""
+    """Copy a file. The copy has its mode before it has any content."""
     with open(source, "rb") as old, open(os.open(target, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode)), "wb") as new:
         shutil.copyfileobj(old, new)
 

@@ -13,7 +13,7 @@ from launcher.runs.spec import RunSpec
 
 
 def import_roots(spec: RunSpec) -> tuple[str, ...]:
-    """Looks in the environments whose Python the job may end up in, given that it can be a shell script or `uv run`."""
+    """The editable installs' folders in each environment that the job may use, even by shell script or `uv run`."""
     path, user = (spec.environment.values.get(name, os.environ.get(name)) for name in ("PATH", "PYTHONUSERBASE"))
     command = spec.program.target[:1] if spec.program.kind == "command" else ()
     others = (f"{spec.project}/.venv", user or os.path.expanduser("~/.local"))
@@ -32,7 +32,7 @@ def _search(programs: tuple[str, ...], path: Optional[str], others: tuple[str, .
 
 
 def _roots(path: str) -> Iterator[str]:
-    """A .pth file lists folders, or imports a finder in which setuptools maps packages to theirs."""
+    """The folders that a .pth file adds: those it lists, or those of a setuptools finder that it imports."""
     for line in _read(path).splitlines():
         finder = re.match(r"import (__editable__\w+)", line)
         if finder:

@@ -42,7 +42,7 @@ def with_history(tree: Tree) -> Tree:
     folders = {folder for file in tree.manifest.files for folder in parents(file.path)}
     nested = [f"{folder}/" for folder in sorted(folders) if os.path.lexists(f"{tree.project}/{folder}/.git")]
     files, made, notes = [], {}, []
-    for prefix in [""] * bool(tree.commit) + nested:
+    for prefix in ["", *nested] if tree.commit else nested:
         links = [link.path[len(prefix) :] for link in tree.manifest.links if link.path.startswith(prefix)]
         try:
             contents = _repository(f"{tree.project}/{prefix}", links)
@@ -123,7 +123,8 @@ def _config(git: _Git, commit: str) -> list[str]:
     is_sha256 = len(commit) == 64
     lines = ["[core]", f"repositoryformatversion = {int(is_sha256)}", "bare = false", "worktree = .."]
     lines += [f"abbrev = {len(git('rev-parse', '--short', commit))}"]
-    lines += ["[extensions]", "objectformat = sha256"] * is_sha256
+    if is_sha256:
+        lines += ["[extensions]", "objectformat = sha256"]
     if url := git("config", "remote.origin.url", check=False):
         public = re.sub(r"^(https?://)[^/]*@", r"\1", url)  # what stands before the @ may be a token
         lines += ['[remote "origin"]', f"url = {json.dumps(public, ensure_ascii=False)}", "pushurl = /dev/null"]

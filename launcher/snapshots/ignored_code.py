@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Callable
 
+from launcher.base.problems import some
 from launcher.snapshots.copies import parents
 
 _BUILT = frozenset({"build", "dist", "site-packages", "__pypackages__", "__pycache__"})
@@ -16,7 +17,7 @@ _MOST_NAMED = 5
 
 
 def python_files(root: str, path: str, is_code: Callable[[str], bool]) -> Iterator[str]:
-    """Those at or below `path`, relative to the root. `is_code` says whether a path is worth a look."""
+    """The Python files at or below `path`, relative to the root. `is_code` says whether a path is worth a look."""
     queue, looked = deque([path]), 0
     while queue:
         path = queue.popleft()
@@ -39,7 +40,6 @@ def is_in_package(root: str, path: str) -> bool:
 
 
 def hidden_note(paths: list[str], *, linked: bool) -> str:
-    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
     effect = "runs use the live code, with any later edit" if linked else "that code is not shipped"
     fix = "If jobs import it, change .gitignore; if not, list it in job.snapshot.link."
-    return f"git ignores {', '.join(sorted(paths)[:_MOST_NAMED])}{more}, so {effect}. {fix}"
+    return f"git ignores {some(sorted(paths), _MOST_NAMED)}, so {effect}. {fix}"

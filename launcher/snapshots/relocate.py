@@ -20,7 +20,7 @@ def relocated(spec: RunSpec, snapshot: str) -> RunSpec:
 
 
 def all_relocated(specs: Iterable[RunSpec], snapshot: str) -> Iterator[RunSpec]:
-    """The disk is asked once about what the runs share."""
+    """Each spec with its paths moved into the snapshot. The disk is asked once about what the runs share."""
     environments: dict[object, tuple[Environment, Environment]] = {}
     code: dict[object, dict[str, Any]] = {}
     for spec in specs:
@@ -42,7 +42,7 @@ def all_relocated(specs: Iterable[RunSpec], snapshot: str) -> Iterator[RunSpec]:
 
 
 def _environment(spec: RunSpec, snapshot: str) -> Environment:
-    """PYTHONPATH is searched before site-packages, so it also overrules an editable install."""
+    """The variables, pointed at the snapshot. PYTHONPATH precedes site-packages, so it overrules editable installs."""
     given = spec.environment
     values = _value(given.values, spec, snapshot)
     source = given.forwarded.get("PYTHONPATH")
@@ -67,7 +67,7 @@ def _value(value: Any, spec: RunSpec, snapshot: str) -> Any:
 
 
 def _text(text: str, spec: RunSpec, snapshot: str) -> str:
-    """Paths may stand alone, after `--flag=`, in a list or in a shell line."""
+    """Move the project's paths in a text. They may stand alone, after `--flag=`, in a list or in a shell line."""
 
     def swap(match: "re.Match[str]") -> str:
         rest = text[match.end() :]
@@ -76,7 +76,7 @@ def _text(text: str, spec: RunSpec, snapshot: str) -> str:
         ends = [found.start() for found in _PATH_END.finditer(rest)][:_MAX_ENDS]
         for end in [len(rest), *reversed(ends)]:
             path = spec.project + rest[:end]
-            if _is_held(path, spec, snapshot):
+            if _is_in_snapshot(path, spec, snapshot):
                 return snapshot
             if os.path.lexists(path):
                 break
@@ -86,11 +86,11 @@ def _text(text: str, spec: RunSpec, snapshot: str) -> str:
 
 
 def _path(path: str, spec: RunSpec, snapshot: str) -> str:
-    return snapshot + path[len(spec.project) :] if _is_held(path, spec, snapshot) else path
+    return snapshot + path[len(spec.project) :] if _is_in_snapshot(path, spec, snapshot) else path
 
 
-def _is_held(path: str, spec: RunSpec, snapshot: str) -> bool:
-    """What the snapshot only links to is not held: the live path says the same more plainly."""
+def _is_in_snapshot(path: str, spec: RunSpec, snapshot: str) -> bool:
+    """Whether the snapshot has a copy of the path. For what it only links to, the live path is plainer."""
     plain = os.path.normpath(path)
     if not (_within(path, spec.project) and _within(plain, spec.project)) or _within(plain, snapshot):
         return False

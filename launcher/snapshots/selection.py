@@ -180,19 +180,19 @@ def _refusal(message: str) -> Refused:
 
 
 def _inside(root: str, paths: Iterable[str]) -> set[str]:
-    """Those below the root, relative to it. A symlink counts both as itself and as what it leads to."""
+    """The paths below the root, relative to it. A symlink counts both as itself and as what it leads to."""
     forms = (form for path in paths for form in (os.path.abspath(path), _located(path), os.path.realpath(path)))
     return {os.path.relpath(form, root) for form in forms if form.startswith(os.path.join(root, "")) and form != root}
 
 
 def _located(path: str) -> str:
-    """With symlinks resolved in all but the last part."""
+    """The path with symlinks resolved in all but the last part."""
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
 def _list(rules: _Rules, prefix: str) -> Optional[_Listing]:
-    """None outside git, and in a folder that its repository ignores."""
+    """What git does not ignore below a prefix. None outside git, and in a folder that its repository ignores."""
     below = (path[len(prefix) :] for path in rules.results if path.startswith(prefix))
     skipped = [f"--exclude=/{path}/" for path in below if not set(path) & set("*?[\\")]  # only to save time
     found = git(f"{rules.root}/{prefix}", "ls-files", "-zt", "--cached", "--others", "--exclude-standard", *skipped)
@@ -204,26 +204,26 @@ def _list(rules: _Rules, prefix: str) -> Optional[_Listing]:
 
 
 def _walk(rules: _Rules, prefix: str, listing: Optional[_Listing], inherited: Optional[str]) -> Iterator[_Entry]:
-    """`inherited` is what becomes of this folder's entries, unless they must be copied. None leaves them out."""
+    """The entries below a prefix. `inherited` treats those that need not be copied; None leaves them out."""
     with os.scandir(f"{rules.root}/{prefix}") as scan:
         for entry in scan:
             path = prefix + entry.name
-            fate = _fate(rules, entry, path, listing, inherited)
-            if fate != _COPY and path not in rules.always:
-                if fate:
+            treatment = _treatment(rules, entry, path, listing, inherited)
+            if treatment != _COPY and path not in rules.always:
+                if treatment:
                     yield _Entry(_LINK, path)
             elif entry.is_symlink():
                 yield _Entry(_SYMLINK, path)
             elif entry.is_dir():
                 own = _list(rules, f"{path}/") if os.path.lexists(f"{entry.path}/.git") else listing
-                yield from _walk(rules, f"{path}/", own, fate)
+                yield from _walk(rules, f"{path}/", own, treatment)
             elif entry.is_file():
                 found = entry.stat()
                 executable, private = bool(found.st_mode & stat.S_IXUSR), found.st_mode & _ALL_READ != _ALL_READ
                 yield _Entry(_COPY, path, found.st_size, executable, listing is not None, private)
 
 
-def _fate(
+def _treatment(
     rules: _Rules, entry: "os.DirEntry[str]", path: str, listing: Optional[_Listing], inherited: Optional[str]
 ) -> Optional[str]:
     is_folder = entry.is_dir(follow_symlinks=False)
@@ -257,13 +257,13 @@ def _names(folder: str) -> set[str]:
 
 
 def _holds_results(folder: str) -> bool:
-    """A folder that was only launched from has records too, but it is code."""
+    """Whether it is a results folder. One that was only launched from has records too, but it is code."""
     records = f"{folder}/{RECORDS}"
     return os.path.isdir(records) and _names(records) - {".gitignore"} != {"places"}
 
 
 def _has_runs(folder: str) -> bool:
-    """The default place is always among the known ones, but `runs` may be the user's package."""
+    """Whether it holds runs. The default place is always among the known ones, but `runs` may be a package."""
     try:
         return any(find_ids(folder))
     except OSError:
@@ -271,7 +271,7 @@ def _has_runs(folder: str) -> bool:
 
 
 def _only_leads_to_results(rules: _Rules, path: str) -> bool:
-    """Such a folder appears with the first launch, which must not make the second snapshot differ."""
+    """Whether it holds only results. It then came with the first launch, and must not change the next snapshot."""
     if path in rules.results:
         return True
     if not any(results.startswith(f"{path}/") for results in rules.results):
@@ -288,7 +288,7 @@ def _matches(glob: tuple[str, ...], parts: tuple[str, ...]) -> bool:
 
 
 def _symlink_target(rules: _Rules, path: str) -> str:
-    """Relative where the snapshot has what it points to, else absolute."""
+    """A symlink's target in the snapshot: relative where the snapshot has what it points to, else absolute."""
     folder = os.path.dirname(f"{rules.root}/{path}")
     written = os.readlink(f"{rules.root}/{path}")
     target = _located(os.path.join(folder, written))
@@ -309,7 +309,7 @@ def _within_limits(walk: Iterator[_Entry]) -> dict[str, list[_Entry]]:
         if past_limit > _LOOK_FURTHER or outside_git > MAX_FILES_OUTSIDE_GIT:
             break
     if total > MAX_BYTES:
-        amount = f"{'at least ' * (past_limit > _LOOK_FURTHER)}{_megabytes(total)}"
+        amount = f"at least {_megabytes(total)}" if past_limit > _LOOK_FURTHER else _megabytes(total)
         raise _too_large(f"{amount}, over the limit of {_megabytes(MAX_BYTES)}", entries[_COPY])
     if outside_git > MAX_FILES_OUTSIDE_GIT:
         raise _too_large(f"more than {MAX_FILES_OUTSIDE_GIT:,} files", entries[_COPY])

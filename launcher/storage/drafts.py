@@ -1,12 +1,12 @@
 """Where downloads lie until they are verified. They outlast a failure, so that the same command continues them."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
 
+from launcher.base.locks import file_lock
 from launcher.storage.stores.protocol import Damaged, Item
 
 PREFIX = ".launcher-pull-"
@@ -49,11 +49,10 @@ def paths_for(staging: str, uri: str, items: Sequence[Item]) -> list[str]:
 
 @contextlib.contextmanager
 def _locked(folder: str) -> Iterator[None]:
+    path = os.path.join(folder, _LOCK)
     while True:
         os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, _LOCK), "a") as file:
-            with contextlib.suppress(OSError):  # some mounted drives have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.path.exists(file.name) and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
+        with file_lock(path) as lock:
+            if os.path.exists(path) and os.path.samestat(os.fstat(lock), os.stat(path)):
                 yield  # or else the one before us has removed the folder
                 return

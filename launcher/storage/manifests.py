@@ -20,7 +20,7 @@ class Entry:
     sha256: Optional[str]  # None only for files that no manifest lists
 
     def fits(self, item: Optional[Item]) -> bool:
-        """As far as a listing can tell."""
+        """Whether a stored item is this file, as far as a listing can tell."""
         return item is not None and item.size == self.size and item.sha256 in (None, self.sha256)
 
 
@@ -36,7 +36,7 @@ def encode(files: Mapping[str, Entry], notes: Mapping[str, Any]) -> bytes:
 
 
 def read(store: Store, key: str) -> Optional[Manifest]:
-    """None if it is absent. Raises Damaged if it makes no sense, and StoreError if its format is newer."""
+    """The manifest at a key, or None. Raises Damaged if it makes no sense, and StoreError if its format is newer."""
     data = store.read(key)
     if data is None:
         return None

@@ -47,7 +47,7 @@ class StoredRun:
     mixture_keys: tuple[str, ...] = ()
 
     def spec(self, name: str) -> RunSpec:
-        """Enough to compare the run with others, not to launch it."""
+        """A spec that is enough to compare the run with others, not to launch it."""
         return RunSpec(
             name, "", "", self.hash, self.identity, Program("command", (), "", params=self.params), run_name=self.id,
             point=self.point, reporting=Reporting(objective=self.objective), mixture=self.mixture,
@@ -55,7 +55,7 @@ class StoredRun:
         )  # fmt: skip
 
     def is_live(self, ended: Collection[Process] = ()) -> bool:
-        """`ended` are workers known to be gone, whatever their last heartbeat says."""
+        """Whether its worker still runs. `ended` are workers known to be gone, whatever their last heartbeat says."""
         if self.state != State.RUNNING or self.worker in ended:
             return False
         if process.is_here(self.worker):
@@ -68,7 +68,7 @@ def run_key(spec: RunSpec) -> str:
 
 
 def shareable(identity: Any) -> Any:
-    """A URL with a password or a signature becomes its digest, which still tells runs apart."""
+    """The identity with a digest for each URL that has a password or a signature, which still tells runs apart."""
     if isinstance(identity, dict):
         return {key: shareable(value) for key, value in identity.items()}
     if isinstance(identity, (list, tuple)):

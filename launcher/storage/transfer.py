@@ -39,7 +39,7 @@ def push_folder(
     progress: Optional[Progress] = None,
     total: Optional[Progress] = None,
 ) -> Moved:
-    """`only` names files or folders relative to `path`. What was pushed before stays, in the manifest too."""
+    """Upload a folder, or `only` these paths in it. What was pushed before stays, in the manifest too."""
     prefix = folder_key(prefix)
     local = local_files(path, only)
     key = join(prefix, MANIFEST)
@@ -82,7 +82,7 @@ def pull_folder(
     progress: Optional[Progress] = None,
     total: Optional[Progress] = None,
 ) -> Moved:
-    """`only` is asked about each path relative to `prefix`. An absent folder moves nothing; a file lands in `path`.
+    """Download a folder or a file into `path`, if it exists. `only` is asked about each path relative to `prefix`.
 
     Files that no manifest lists are checked by what the store knows of them, and fetched anew if that is only a size.
     """
@@ -155,12 +155,12 @@ def require_space(folder: str, size: int) -> None:
 
 
 def items_below(store: Store, prefix: str) -> dict[str, Item]:
-    """By their paths relative to the prefix."""
+    """The items below a prefix, by their paths relative to it."""
     return _relative(store.items(prefix), prefix)
 
 
 def local_files(path: str, only: Optional[Sequence[str]] = None) -> dict[str, str]:
-    """Relative name to path. Links are followed."""
+    """The files at or below a path, by relative name. Links are followed."""
     if only is None:
         return dict(_walk(path, "", ())) if not os.path.isfile(path) else {os.path.basename(path): path}
     names = [posixpath.normpath(name) for name in only]

@@ -27,7 +27,7 @@ _variables: dict[Tunnel, dict[str, str]] = defaultdict(dict)
 
 
 def call(tunnel: Optional[Tunnel], function: Callable[..., T], *arguments: Any) -> T:
-    """Arguments and result travel as JSON, read by the function's annotations. Failures there are OSErrors here."""
+    """Call a function here or through the tunnel, as JSON read by its annotations. Failures there are OSErrors."""
     if tunnel is None:
         return function(*arguments)
     where = {"module": function.__module__, "function": function.__name__}

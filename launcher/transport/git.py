@@ -14,7 +14,7 @@ _HUB_HELPER = '!f() { echo username=hf_user; echo "password=$HF_TOKEN"; }; f'
 
 
 def find_commit(url: str, revision: Optional[str]) -> str:
-    """Raises OSError if the repository does not answer, and LookupError if it has no such branch or tag."""
+    """The commit that a revision names. Raises OSError with no answer, and LookupError with no such branch or tag."""
     name = revision or "HEAD"
     if re.fullmatch(r"[0-9a-f]{40}", name):
         return name

@@ -106,7 +106,7 @@ class Connection:
         self._send(bundle.content())
 
     def _await_ready(self) -> str:
-        """Returns the rest of the line. With nobody to wait for at a prompt, a silent login is given up."""
+        """Wait for the ready line and return its rest. With no prompt to wait at, a silent login is given up."""
         seen, deadline = b"", time.monotonic() + _SILENT_LOGIN_S
         while True:
             line, found, _ = seen.partition(f"\n{_READY}".encode())[2].partition(b"\n")
@@ -137,8 +137,9 @@ class Connection:
         if self._ssh.returncode in (126, 127):
             return Unreachable(f"{self._host} has no such Python: {said}. Name one with cluster.python")
         is_denied = at_login and any(map(_DENIALS.search, lines))
-        asks = is_denied and not self._prompts
-        fix = f". ssh could ask nothing here: run the command once from a terminal, or check `ssh {self._host}`" * asks
+        fix = ""
+        if is_denied and not self._prompts:
+            fix = f". ssh could ask nothing here: run the command once from a terminal, or check `ssh {self._host}`"
         return (Denied if is_denied else Unreachable)(f"{what.format(self._host)}{': ' + said if said else ''}{fix}")
 
 
@@ -164,7 +165,7 @@ def _configuration(arguments: list[str]) -> dict[str, str]:
 
 
 def _socket_path(key: str) -> Optional[str]:
-    """Below /tmp, because a socket's path must be short; and only in a folder that is ours alone."""
+    """A path for ssh's control socket: below /tmp, since it must be short, and only in a folder of ours alone."""
     folder = f"/tmp/launcher-ssh-{os.getuid()}"
     try:
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -21,7 +21,7 @@ from launcher.worker.hold import Gone, Hold
 from launcher.worker.log import Log
 from launcher.worker.processes import tree
 from launcher.worker.processes.signals import Signals
-from launcher.worker.running_attempt import Running
+from launcher.worker.running_attempt import RunningAttempt
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGURG)
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE)
@@ -30,7 +30,7 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE
 def run_attempt(
     folder: RunFolder, launch: Launch, spec: RunSpec, placement: Placement, signals: Optional[Signals] = None
 ) -> Optional[Attempt]:
-    """Returns None if the run is no longer this launch's. Takes over the process's signals and children."""
+    """Claim and run an attempt; None if the run is no longer this launch's. Takes over signals and children."""
     signals = signals or Signals(*STOP_SIGNALS)
     with folder_lock(folder.own("")) as run_lock:
         listing = folder.look()
@@ -56,7 +56,7 @@ def run_attempt(
         with contextlib.closing(Hold(folder, launch, number)) as hold:
             try:
                 with contextlib.closing(Log.open(folder.of_attempt(number, "log"))) as log:
-                    running = Running(folder, launch, spec, placement, record, log, signals, hold)
+                    running = RunningAttempt(folder, launch, spec, placement, record, log, signals, hold)
                     ended = _execute(running, (*placement.locks, run_lock))
                 hold.check()
             except Gone:
@@ -66,15 +66,15 @@ def run_attempt(
             return conclude(folder, spec, hold.timed(ended))
 
 
-def _execute(running: Running, locks: tuple[int, ...]) -> Attempt:
-    """A fault of the worker's own is an ending too."""
+def _execute(running: RunningAttempt, locks: tuple[int, ...]) -> Attempt:
+    """Execute the attempt, and turn a fault of the worker's own into an ending."""
     try:
         return running.execute(locks)
     except Exception as error:
         is_disk = isinstance(error, OSError) and error.errno in _DISK_FAULTS
         running.log.remark(str(error) if is_disk else traceback.format_exc().rstrip())
         state, cause = (State.INTERRUPTED, "storage") if is_disk else (State.FAILED, "crash")
-        return replace(running.record, state=state, cause=cause, detail=f"the worker: {error}")
+        return replace(running.record.current, state=state, cause=cause, detail=f"the worker: {error}")
 
 
 def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown: bool = False) -> Attempt:
@@ -100,7 +100,7 @@ def _out_of_retries(cause: str, allowed: int) -> str:
 
 
 def complain(error: BaseException) -> None:
-    """To the log of whoever runs attempts, which may lie on the very disk that is full."""
+    """Write an error to stderr if possible: that log may lie on the very disk that is full."""
     with contextlib.suppress(OSError):
         text = f"launcher: {error}\n" if isinstance(error, OSError) else traceback.format_exc()
         os.write(2, text.encode(errors="backslashreplace"))

@@ -22,7 +22,7 @@ class Hold:
         self._began = time.monotonic()
 
     def check(self) -> None:
-        """Raises Gone. Not being able to look is no proof of that."""
+        """Raise Gone if the launch's folder was removed or replaced. Not being able to look is no proof of that."""
         try:
             if os.path.samestat(os.stat(self._path), self._ours):
                 return
@@ -36,7 +36,7 @@ class Hold:
             raise Gone
 
     def timed(self, record: Attempt) -> Attempt:
-        """If the clock has jumped, the start moves with it, so that the attempt's length and cost stay true."""
+        """The record with its start moved by any jump of the clock, so that its length and cost stay true."""
         started = time.time() - (time.monotonic() - self._began)
         return replace(record, started=started) if abs(started - record.started) > _CLOCK_JUMP_S else record
 

@@ -27,7 +27,7 @@ class Log:
         self._secrets = sorted({*self._secrets, *map(os.fsencode, secrets)}, key=len, reverse=True)
 
     def write(self, data: bytes) -> bytes:
-        """Returns what was written. An ending that could be the start of a secret waits for the next piece."""
+        """Mask and append output, and return what was written. What may start a secret waits for the next piece."""
         data = self._mask(data, final=False)
         self._append(data)
         return data
@@ -62,7 +62,8 @@ class Log:
 
     def _append(self, data: bytes) -> None:
         if data and self._label:
-            data = self._label * self._at_line_start + data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
+            start = self._label if self._at_line_start else b""
+            data = start + data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
         if data:
             self._at_line_start = data.endswith(b"\n")
         # A full disk costs log lines. It must not cost the training, which may be writing elsewhere.

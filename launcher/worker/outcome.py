@@ -13,7 +13,7 @@ YIELD_EXIT = 75
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EndingSigns:
     exit_code: int
     warned: Optional[str] = None
     complete: Optional[bool] = None  # None: the job has no complete_when, and did not report completion
@@ -22,20 +22,20 @@ class Evidence:
     oom_killed: bool = False
 
 
-def classify(seen: Evidence) -> tuple[State, Optional[str]]:
+def classify(signs: EndingSigns) -> tuple[State, Optional[str]]:
     """The state and its cause. The first match wins."""
-    if seen.warned == State.CANCELLED:
+    if signs.warned == State.CANCELLED:
         return State.CANCELLED, None
-    if seen.exit_code == 0 and (seen.complete or (seen.complete is None and not seen.warned)):
+    if signs.exit_code == 0 and (signs.complete or (signs.complete is None and not signs.warned)):
         return State.COMPLETED, None
-    if seen.warned == "stalled":
+    if signs.warned == "stalled":
         return State.FAILED, "stalled"
-    cause = seen.warned or {0: "timeout", YIELD_EXIT: "yielded"}.get(seen.exit_code)
-    if cause == "timeout" and seen.progressed is False:
+    cause = signs.warned or {0: "timeout", YIELD_EXIT: "yielded"}.get(signs.exit_code)
+    if cause == "timeout" and signs.progressed is False:
         return State.FAILED, "no_progress"
     if cause:
         return State.INTERRUPTED, cause
-    return State.FAILED, "gpu_oom" if seen.gpu_oom else "host_oom" if seen.oom_killed else "crash"
+    return State.FAILED, "gpu_oom" if signs.gpu_oom else "host_oom" if signs.oom_killed else "crash"
 
 
 def file_says_complete(when: CompleteWhen, run_dir: str) -> bool:
@@ -54,12 +54,12 @@ def file_says_complete(when: CompleteWhen, run_dir: str) -> bool:
     return value.lower() not in ("", "false", "no", "0") if isinstance(value, str) else bool(value)
 
 
-def explain(seen: Evidence, cause: Optional[str]) -> Optional[str]:
+def explain(signs: EndingSigns, cause: Optional[str]) -> Optional[str]:
     unmet = "it exited 0 with job.complete_when unmet"
     if cause == "no_progress":
-        return f"{'it reached its time limit' if seen.warned else unmet}, and wrote no newer checkpoint"
+        return f"{'it reached its time limit' if signs.warned else unmet}, and wrote no newer checkpoint"
     if cause == "host_oom":
         return f"it was killed for using too much memory; {MORE_MEMORY}"
     if cause == "stalled":
         return "it was silent for longer than job.stall_timeout"
-    return unmet if cause == "timeout" and not seen.warned else None
+    return unmet if cause == "timeout" and not signs.warned else None

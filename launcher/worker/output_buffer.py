@@ -9,7 +9,7 @@ from launcher.worker.metrics import matching
 _MOST_BYTES = 64 << 20
 
 
-class Backlog:
+class OutputBuffer:
     def __init__(self, read: Optional[Callable[[bytes], None]], say: Callable[[str], None]) -> None:
         self._read, self._say = read, say
         self._pieces: queue.SimpleQueue[Optional[bytes]] = queue.SimpleQueue()

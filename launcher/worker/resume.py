@@ -3,12 +3,13 @@
 import os
 from typing import Optional, Protocol
 
+from launcher.base.problems import some
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
 from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints, resume_order
 from launcher.storage.checkpoints.naming import counts_epochs, is_result
 from launcher.worker.command.values import checkpoint_dir
-from launcher.worker.sync.other_files import other_files, some
+from launcher.worker.sync.other_files import other_files
 
 _SMALL_FALL = 5
 
@@ -23,7 +24,7 @@ def newest_checkpoint(spec: RunSpec, folder: RunFolder) -> tuple[Optional[Checkp
 
 
 def why_not_resumed(spec: RunSpec, folder: RunFolder) -> Optional[str]:
-    """For a run with no checkpoint to resume from: what to tell its user, if the job has saved files."""
+    """What to tell the user of a job that has saved files, but no checkpoint to resume from."""
     directory = checkpoint_dir(spec, folder)
     torn = newest_checkpoint(spec, folder)[1]
     if torn:
@@ -36,7 +37,7 @@ def why_not_resumed(spec: RunSpec, folder: RunFolder) -> Optional[str]:
     return None
 
 
-def fall(first: Optional[float], stopped: Optional[float], resumed: Optional[Checkpoint]) -> Optional[str]:
+def restart_warning(first: Optional[float], stopped: Optional[float], resumed: Optional[Checkpoint]) -> Optional[str]:
     """What to tell the user if a job began far below where it stopped, and below its checkpoint."""
     saved = resumed.step if resumed and not counts_epochs(resumed.name) else None
     expected = min((step for step in (stopped, saved) if step is not None), default=0)

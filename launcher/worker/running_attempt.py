@@ -20,6 +20,7 @@ from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
 from launcher.storage.stores.protocol import Damaged
 from launcher.worker import ending_signs
+from launcher.worker.attempt_record import AttemptRecord
 from launcher.worker.bootstrap.readiness import made_ready
 from launcher.worker.command.batch_size import halved
 from launcher.worker.command.environment import reserve_port
@@ -38,10 +39,10 @@ from launcher.worker.hold import Hold
 from launcher.worker.ledger import Ledger
 from launcher.worker.log import Log
 from launcher.worker.metrics.collect import Metrics, last_step, result_flaws, step_of
-from launcher.worker.outcome import Evidence, classify, explain
+from launcher.worker.outcome import EndingSigns, classify, explain
 from launcher.worker.processes import tree
 from launcher.worker.processes.signals import Signals
-from launcher.worker.resume import fall, newest_checkpoint, why_not_resumed
+from launcher.worker.resume import newest_checkpoint, restart_warning, why_not_resumed
 from launcher.worker.starting_point import StartingPoint, starting_point
 from launcher.worker.supervise import Ending, Stop, Supervisor, Watch
 
@@ -59,7 +60,7 @@ class _Stopped(Exception):
         self.reason = reason
 
 
-class Running:
+class RunningAttempt:
     def __init__(
         self,
         folder: RunFolder,
@@ -72,10 +73,9 @@ class Running:
         hold: Hold,
     ) -> None:
         self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
-        self.record, self.log, self.signals, self._hold = record, log, signals, hold
-        self.dir = folder.attempt_dir(record.number)
-        self._saved_at = -math.inf
-        self._warnings: list[str] = []
+        self.log, self.signals, self._hold = log, signals, hold
+        self.record = AttemptRecord(record, hold, log)
+        self.number, self.dir = record.number, folder.attempt_dir(record.number)
         self._sync: Optional[Sync] = None
         self._ledger = Ledger(launch.budget, record) if launch.budget else None
         limit = spec.limits.max_runtime_s
@@ -86,22 +86,22 @@ class Running:
         for remark in self.placement.remarks:
             self.log.remark(remark)
         if self.placement.failure:
-            return self._end(State.FAILED, "crash", self.placement.failure)
+            return self.record.ended_early(State.FAILED, "crash", self.placement.failure)
         # Checked before, as far as can be: a cluster can drop variables on the way, and has some only on its nodes.
         missing = missing_variables(self.spec) + unset_node_variables(self.spec)
         if missing:
-            why = f"{', '.join(missing)} did not reach {self.record.worker.host}; the job was not started"
-            return self._end(State.FAILED, "crash", why)
-        self.spec, change = halved(as_launched(self.spec, self.launch.code), self.record.halvings)
+            why = f"{', '.join(missing)} did not reach {self.record.current.worker.host}; the job was not started"
+            return self.record.ended_early(State.FAILED, "crash", why)
+        self.spec, change = halved(as_launched(self.spec, self.launch.code), self.record.current.halvings)
         if change:
             self.log.remark(f"going on with {change}")
-            self.record = replace(self.record, detail=f"with {change}")
+            self.record.update(detail=f"with {change}")
         try:
             if self._ledger and self._ledger.is_spent():
                 raise _Stopped("budget")
             ending = self._ready_and_run(locks)
         except _Stopped as stop:
-            ending = self._end(*states.when_gone(stop.reason), None)
+            ending = self.record.ended_early(*states.when_gone(stop.reason), None)
         self._hold.check()
         ending = self._store(self._sync, ending) if self._sync else ending
         if self._ledger:
@@ -119,31 +119,32 @@ class Running:
             ending = self._claim_in_store() if spec.storage.uri or spec.reporting.checkpoints else None
             if ending:
                 return ending
-            slow = bool(spec.files.inputs or spec.files.init_from)
-            start = (self._meanwhile if slow else _now)(lambda: starting_point(spec, self.folder, self.log.remark))
+            find_start = partial(starting_point, spec, self.folder, self.log.remark)
+            start = self._wait_for(find_start) if spec.files.inputs or spec.files.init_from else find_start()
         except OSError as error:
-            return self._end(State.FAILED if isinstance(error, Damaged) else State.INTERRUPTED, "storage", str(error))
+            state = State.FAILED if isinstance(error, Damaged) else State.INTERRUPTED
+            return self.record.ended_early(state, "storage", str(error))
         try:
-            slow = bool(spec.source or spec.requirements)
-            self.spec = (self._meanwhile if slow else _now)(lambda: made_ready(spec, self.log.remark))
+            if spec.source or spec.requirements:
+                self.spec = self._wait_for(partial(made_ready, spec, self.log.remark))
         except OSError as error:
-            return self._end(State.FAILED, "crash", str(error))
+            return self.record.ended_early(State.FAILED, "crash", str(error))
         return self._run_job(start, locks)
 
     def _claim_in_store(self) -> Optional[Attempt]:
-        """Returns an ending if there is no job to run."""
+        """Claim the run in its store and restore its files. Returns an ending if there is no job to run."""
         from launcher.worker.sync.attempt_sync import Sync
 
-        self._sync = Sync(self.spec, self.folder, self.launch, lambda: self.record, self.log.remark)
-        other = self._meanwhile(self._sync.begin)
+        self._sync = Sync(self.spec, self.folder, self.launch, lambda: self.record.current, self.log.remark)
+        other = self._wait_for(self._sync.begin)
         if other and other.state == State.COMPLETED:
-            self.record = replace(self.record, metrics=other.metrics)
-            return self._end(State.COMPLETED, None, f"completed on {other.worker.host}")
+            self.record.update(metrics=other.metrics)
+            return self.record.ended_early(State.COMPLETED, None, f"completed on {other.worker.host}")
         if other:
-            return self._end(State.CANCELLED, None, f"{other.worker.host} has taken it")
+            return self.record.ended_early(State.CANCELLED, None, f"{other.worker.host} has taken it")
         if os.path.exists(self.folder.own(_FINISHED)):
             self.log.remark("the job has finished before; only its last upload is redone")
-            return replace(self.record, state=State.COMPLETED, exit_code=0)
+            return replace(self.record.current, state=State.COMPLETED, exit_code=0)
         return None
 
     def _run_job(self, start: StartingPoint, locks: Sequence[int]) -> Attempt:
@@ -151,21 +152,26 @@ class Running:
         if limits.max_runtime_s and left < limits.max_runtime_s - 1:
             self.spec = replace(self.spec, limits=replace(limits, max_runtime_s=max(1.0, left)))
         if start.resume_from:
-            self.log.remark(f"attempt {self.record.number} resumes from {start.resume_from}")
-        self._warn(start.warning)
+            self.log.remark(f"attempt {self.number} resumes from {start.resume_from}")
+        self.record.warn(start.warning)
         resumes = start.own or self.spec.reporting.checkpoints or self.spec.program.resume_args
-        stopped = (step_of(self.record.metrics) or last_step(folder)) if resumes else None
-        self._fall = partial(fall, stopped=stopped, resumed=start.own)
+        stopped = (step_of(self.record.current.metrics) or last_step(folder)) if resumes else None
+        self._restart_warning = partial(restart_warning, stopped=stopped, resumed=start.own)
         kills = oom_kills()
         snapshot = self.launch.code.snapshot if self.launch.code else None
-        own_folder = working_folder(self.spec, folder, self.record.number, snapshot, self._mention)
+        own_folder = working_folder(self.spec, folder, self.number, snapshot, self.record.mention)
         with own_folder as self.spec, reserve_port() as port:
             values = run_values(
-                self.spec, self.launch.id, folder, self.record.number, now=time.time(), resume_from=start.resume_from,
+                self.spec, self.launch.id, folder, self.number, now=time.time(), resume_from=start.resume_from,
                 port=port, inputs=start.inputs,
             )  # fmt: skip
             self.spec, values = with_rendezvous(self.spec, {**values, "master_addr": self.placement.master_addr})
             ending = self._supervise(values, locks)
+        return self._judge(ending, start, kills)
+
+    def _judge(self, ending: Ending, start: StartingPoint, kills: Optional[int]) -> Attempt:
+        """The record of a job that has ended. `kills` is the kernel's count of kills for memory before it began."""
+        folder = self.folder
         self._hold.check()
         self.metrics.poll(final=True)
         self._note_first_step()
@@ -177,42 +183,35 @@ class Running:
         if late and (warned in (None, "preempted", "timeout") or late.reason == State.CANCELLED):
             warned = late.reason
         exit_code = true_exit_code(self.dir, ending.exit_code)
-        seen = Evidence(
+        signs = EndingSigns(
             exit_code,
             warned,
             ending_signs.said_complete(self.spec, folder, self.metrics),
-            ending_signs.made_progress(self.spec, folder, start.own, self.record.started),
+            ending_signs.made_progress(self.spec, folder, start.own, self.record.current.started),
             *ending_signs.out_of_memory(f"{self.dir}/log", exit_code, kills),
         )
-        state, cause = classify(seen)
+        state, cause = classify(signs)
         if state != State.COMPLETED and not start.warning and not newest_checkpoint(self.spec, folder)[0]:
-            self._warn(why_not_resumed(self.spec, folder))
-        self.record = replace(self.record, exit_code=exit_code, metrics={**self.record.metrics, **self.metrics.latest})
-        detail = folder.why(self.launch.number, "cancel") if state == State.CANCELLED else explain(seen, cause)
-        detail = "; ".join([detail, *self._warnings]) if detail else self.record.detail
-        return replace(self.record, state=state, cause=cause, detail=detail)
+            self.record.warn(why_not_resumed(self.spec, folder))
+        self.record.update(exit_code=exit_code, metrics={**self.record.current.metrics, **self.metrics.latest})
+        detail = folder.why(self.launch.number, "cancel") if state == State.CANCELLED else explain(signs, cause)
+        detail = "; ".join([detail, *self.record.warnings]) if detail else self.record.current.detail
+        return replace(self.record.current, state=state, cause=cause, detail=detail)
 
     def _note_first_step(self) -> None:
-        if self.metrics.first != self.record.first:
-            self.record = replace(self.record, first=self.metrics.first)
-            self._warn(self._fall(self.metrics.first.get("step")))
-
-    def _warn(self, warning: Optional[str]) -> None:
-        """Say it once, in the log and in `status`."""
-        if warning and warning not in self._warnings:
-            self._warnings.append(warning)
-            self.log.remark(warning)
-            self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, warning])))
+        if self.metrics.first != self.record.current.first:
+            self.record.update(first=self.metrics.first)
+            self.record.warn(self._restart_warning(self.metrics.first.get("step")))
 
     def _supervise(self, values: Values, locks: Sequence[int]) -> Ending:
         spec, placement = self.spec, self.placement
         os.makedirs(values["checkpoint_dir"], exist_ok=True)
         snapshot = self.launch.code.snapshot if self.launch.code else None
-        mark = {tree.MARKER: tree.marker(self.record.worker)}
+        mark = {tree.MARKER: tree.marker(self.record.current.worker)}
         marked = replace(placement, variables={**placement.variables, **mark})
         job = prepare(spec, values, self.dir, marked, self.log, snapshot)
-        self.record = replace(self.record, command=job.argv, resumed_from=values["resume_from"])
-        self._save()
+        self.record.update(command=job.argv, resumed_from=values["resume_from"])
+        self.record.save()
         stop = self._stop()
         if stop and stop.reason == State.CANCELLED:  # a cancel that saw no attempt has said that none will run
             raise _Stopped(stop.reason)
@@ -221,22 +220,22 @@ class Running:
             records.write(f"{self.dir}/{ORDERS}", Orders(spec, values, placement.threads, snapshot))
             argv, env = (*placement.spread, self.dir), {**os.environ, **mark}
         self.metrics = Metrics(spec.reporting, self.folder, values, labelled=bool(placement.spread))
-        watch = Watch(self.metrics.scan_log if self.metrics.has_regexes else None, self._poll, self._stop, self._warned)
+        scan = self.metrics.scan_log if self.metrics.has_regexes else None
+        watch = Watch(scan, self._poll, self._stop, self.record.note_stop)
         supervisor = Supervisor(spec.limits, values["stop_file"], self.log, self.signals, watch)
         return supervisor.run(argv, job.cwd, env, locks, relay=bool(placement.spread), box=job.box)
 
     def _store(self, sync: "Sync", ending: Attempt) -> Attempt:
-        """A run is complete only once its last upload is. Any other ending stands whatever becomes of the upload."""
+        """Make the last upload. A run is complete only once that is; any other ending stands even if it fails."""
         is_complete = ending.state == State.COMPLETED
         if is_complete and self.spec.storage.uri:
             records.touch(self.folder.own(_FINISHED))
-            with contextlib.suppress(OSError):
-                self._save()
+            self.record.try_save()
         if self.placement.job_id and ending.cause == "preempted":  # the requeue must not be cut off
             self._hard_end = time.monotonic()
         for step in (sync.flush, sync.close):
             try:
-                self._meanwhile(partial(step, ending), finishing=True)
+                self._wait_for(partial(step, ending), finishing=True)
             except (OSError, _Stopped) as error:
                 why = f"the last upload {f'failed: {error}' if isinstance(error, OSError) else 'was cut short'}"
                 self.log.remark(why)
@@ -244,8 +243,8 @@ class Running:
                     ending = replace(ending, state=State.INTERRUPTED, cause="storage", detail=masked(why))
         return replace(ending, detail="another machine has taken it over") if sync.overtaken else ending
 
-    def _meanwhile(self, work: Callable[[], T], *, finishing: bool = False) -> T:
-        """Wait for slow work, with our heartbeat going and an ear open for a stop."""
+    def _wait_for(self, work: Callable[[], T], *, finishing: bool = False) -> T:
+        """Do slow work in a thread and return its result, while keeping the heartbeat and heeding a stop."""
         outcome: list[Any] = []
 
         def run() -> None:
@@ -258,9 +257,8 @@ class Running:
         thread.start()
         give_up = max(self._hard_end, time.monotonic() + _HURRIED_S) if finishing else self._hard_end
         while thread.is_alive():
-            if time.monotonic() - self._saved_at > process.HEARTBEAT_S:
-                with contextlib.suppress(OSError):
-                    self._save()
+            if self.record.age_s > process.HEARTBEAT_S:
+                self.record.try_save()
             thread.join(0.25)
             stop = self._stop() if thread.is_alive() else None
             if stop and (stop.at_once or not finishing):
@@ -272,39 +270,16 @@ class Running:
         result: T = outcome[0]
         return result
 
-    def _end(self, state: State, cause: Optional[str], why: Optional[str]) -> Attempt:
-        """An ending with no job run."""
-        why = why and masked(why)
-        if why:
-            self.log.remark(why)
-        return replace(self.record, state=state, cause=cause, detail=why and why.strip().partition("\n")[0])
-
-    def _save(self) -> None:
-        self._hold.save(self.record)
-        self._saved_at = time.monotonic()
-
     def _poll(self) -> bool:
         self._hold.check()
         alive = self.metrics.poll()
         self._note_first_step()
-        since = time.monotonic() - self._saved_at
-        metrics = {**self.record.metrics, **self.metrics.latest}
-        if since > process.HEARTBEAT_S or (since > _SAVE_METRICS_S and metrics != self.record.metrics):
-            self.record = replace(self.record, metrics=metrics)
-            with contextlib.suppress(OSError):  # tried again at the next poll
-                self._save()
+        since = self.record.age_s
+        metrics = {**self.record.current.metrics, **self.metrics.latest}
+        if since > process.HEARTBEAT_S or (since > _SAVE_METRICS_S and metrics != self.record.current.metrics):
+            self.record.update(metrics=metrics)
+            self.record.try_save()  # tried again at the next poll
         return alive
-
-    def _mention(self, text: str) -> None:
-        """In the log, and beside the run's state."""
-        self.log.remark(text)
-        self.record = replace(self.record, detail="; ".join(filter(None, [self.record.detail, text])))
-
-    def _warned(self, reason: str) -> None:
-        """Recorded at once, since the scheduler may kill us before the job has saved."""
-        self.record = replace(self.record, warned=reason)
-        with contextlib.suppress(OSError):
-            self._save()
 
     def _stop(self, *, final: bool = False) -> Optional[Stop]:
         folder, number, caught = self.folder, self.launch.number, self.signals.caught
@@ -321,7 +296,3 @@ class Running:
         ask = self.placement.interruption
         reason = ask(caught, final) if ask else "preempted" if signal.SIGTERM in caught else None
         return Stop(reason) if reason else None
-
-
-def _now(work: Callable[[], T]) -> T:
-    return work()

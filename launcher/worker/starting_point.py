@@ -43,7 +43,7 @@ def starting_point(spec: RunSpec, folder: RunFolder, say: Callable[[str], None])
             how = spec.reporting.checkpoints or Checkpoints()
             resume_from = fetch_init(files.init_from, cache, endpoint_for(spec, files.init_from), how)
             if _resumes_in_place(spec):
-                resume_from = _seed(resume_from, checkpoint_dir(spec, folder), how)
+                resume_from = _copy_into_place(resume_from, checkpoint_dir(spec, folder), how)
                 say(f"copied job.init_from to {resume_from}, since the job is not told where else to look")
                 own = newest_checkpoint(spec, folder)[0]
     if spec.storage.resume == "required" and not resume_from:
@@ -58,7 +58,7 @@ def _resumes_in_place(spec: RunSpec) -> bool:
     return bool(program.resume_args) and "resume_from}" not in told and "LAUNCHER_RESUME_FROM" not in told
 
 
-def _seed(source: str, directory: str, how: Checkpoints) -> str:
+def _copy_into_place(source: str, directory: str, how: Checkpoints) -> str:
     """Copy a checkpoint, with the other files of its step and its trackers, into the job's own folder."""
     from launcher.storage.checkpoints.pointers import pointers_to, restore_pointers
 

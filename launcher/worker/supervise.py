@@ -16,7 +16,7 @@ from launcher.base import records
 from launcher.base.process import HAS_PROC
 from launcher.runs.spec import Limits
 from launcher.worker.log import Log
-from launcher.worker.output_buffer import Backlog
+from launcher.worker.output_buffer import OutputBuffer
 from launcher.worker.processes import tree
 from launcher.worker.processes.signals import Signals
 
@@ -36,7 +36,7 @@ _LINGER_GRACE_S = 10.0
 # killed srun can hold its nodes until the job ends.
 _TIDY_S = 3.0
 _CATCH_UP_S, _HURRIED_CATCH_UP_S = 3.0, 0.5  # for the regexes, once a job that was stopped has gone
-_OF_THIS_THREAD = 0x20000000  # __WNOTHREAD: the job and its orphans, but not the backlog's matcher
+_OF_THIS_THREAD = 0x20000000  # __WNOTHREAD: the job and its orphans, but not the buffer's matcher
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Supervisor:
         self._exit_code: Optional[int] = None
         self._killed_at: Optional[float] = None
         self._stop_signal: Optional[StopSignal] = None
-        self._backlog = Backlog(watch.output, log.remark)
+        self._buffer = OutputBuffer(watch.output, log.remark)
 
     def run(
         self,
@@ -85,7 +85,7 @@ class Supervisor:
         relay: bool = False,
         box: Optional[tree.Box] = None,
     ) -> Ending:
-        """The job inherits `locks`, so that they are held while it lives even if we are killed.
+        """Run the job to its end. It inherits `locks`, so that they are held while it lives even if we are killed.
 
         With `relay` it is srun, which would answer a signal by killing its tasks: they are told over its stdin.
         With `box` the job runs in that container; an engine's lasts only as long as its stdin is open.
@@ -117,7 +117,7 @@ class Supervisor:
             tree.signal_all(self._job.pid, signal.SIGKILL)
             raise
         finally:
-            self._backlog.abandon()
+            self._buffer.abandon()
             os.close(pipe)
             if self._job.stdin:
                 self._job.stdin.close()
@@ -133,7 +133,7 @@ class Supervisor:
             if time.monotonic() >= checked_at + self._poll_s():
                 self._check()
                 checked_at = time.monotonic()
-            if self._backlog.is_full:  # the job waits, which is no stall
+            if self._buffer.is_full:  # the job waits, which is no stall
                 self._signals.wait(_LONGEST_REST_S)
                 self._last_sign = time.monotonic()
             elif resting:
@@ -144,13 +144,13 @@ class Supervisor:
                 resting = self._rest_s > 0
         while self._copy(pipe):
             pass
-        self._backlog.add(self._log.flush())
+        self._buffer.add(self._log.flush())
 
     def _catch_up(self) -> None:
         """Wait until all output has been read, but not beyond a stop or the time limit."""
-        self._backlog.end()
+        self._buffer.end()
         ended = time.monotonic()
-        while not self._backlog.wait(_POLL_S):
+        while not self._buffer.wait(_POLL_S):
             self._watch.poll()
             stop, now = self._watch.stop(), time.monotonic()
             if self._killed_at is not None or (stop and stop.at_once) or now >= self._warn_at + self._limits.grace_s:
@@ -161,7 +161,7 @@ class Supervisor:
                 return
 
     def _poll_s(self) -> float:
-        """A job that has run for a while is looked at less often, though never so as to cost it much of its grace."""
+        """The time between looks. It grows as the job runs, though never so as to cost it much of its grace."""
         now, signalled = time.monotonic(), self._signals.caught - {signal.SIGCHLD}
         if signalled or self._warned or self._exit_code is not None:
             return _POLL_S
@@ -178,7 +178,7 @@ class Supervisor:
             self._rest_s = 0.0
         elif len(data) < self._room // 8:
             self._rest_s = min(_LONGEST_REST_S, 2 * self._rest_s + 1e-5)
-        self._backlog.add(self._log.write(data))
+        self._buffer.add(self._log.write(data))
         return bool(data)
 
     def _reap(self) -> bool:
@@ -200,7 +200,7 @@ class Supervisor:
 
     def _check(self) -> None:
         now = time.monotonic()
-        self._backlog.report()
+        self._buffer.report()
         if self._stop_signal:
             self._stop_signal.follow_up()
         if self._watch.poll():
@@ -256,7 +256,7 @@ class Supervisor:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would hand each piece of output back to the kernel, and fault its pages in again for the next."""
+    """Make glibc keep freed memory, or it would fault pages in again for each piece of output."""
     if _MALLOPT:
         _MALLOPT(_MMAP_THRESHOLD, 4 << 20)
         _MALLOPT(_TRIM_THRESHOLD, 8 << 20)

@@ -8,31 +8,31 @@ from pathlib import Path
 import pytest
 from harness import TINY_PRETRAIN, until
 
-from launcher.worker.outcome import Evidence, classify
+from launcher.worker.outcome import EndingSigns, classify
 from launcher.worker.processes import tree
 
 
 @pytest.mark.parametrize(
-    ("seen", "state", "cause"),
+    ("signs", "state", "cause"),
     [
-        (Evidence(0, "cancelled", complete=True), "cancelled", None),
-        (Evidence(0), "completed", None),
-        (Evidence(0, "timeout", complete=True), "completed", None),
-        (Evidence(0, "timeout"), "interrupted", "timeout"),
-        (Evidence(0, complete=False), "interrupted", "timeout"),
-        (Evidence(137, "timeout", progressed=True), "interrupted", "timeout"),
-        (Evidence(75, "timeout", progressed=False), "failed", "no_progress"),
-        (Evidence(143, "preempted", progressed=False), "interrupted", "preempted"),
-        (Evidence(75), "interrupted", "yielded"),
-        (Evidence(0, "stalled"), "failed", "stalled"),
-        (Evidence(1, complete=True), "failed", "crash"),
-        (Evidence(1, gpu_oom=True), "failed", "gpu_oom"),
-        (Evidence(137, oom_killed=True), "failed", "host_oom"),
-        (Evidence(137), "failed", "crash"),
+        (EndingSigns(0, "cancelled", complete=True), "cancelled", None),
+        (EndingSigns(0), "completed", None),
+        (EndingSigns(0, "timeout", complete=True), "completed", None),
+        (EndingSigns(0, "timeout"), "interrupted", "timeout"),
+        (EndingSigns(0, complete=False), "interrupted", "timeout"),
+        (EndingSigns(137, "timeout", progressed=True), "interrupted", "timeout"),
+        (EndingSigns(75, "timeout", progressed=False), "failed", "no_progress"),
+        (EndingSigns(143, "preempted", progressed=False), "interrupted", "preempted"),
+        (EndingSigns(75), "interrupted", "yielded"),
+        (EndingSigns(0, "stalled"), "failed", "stalled"),
+        (EndingSigns(1, complete=True), "failed", "crash"),
+        (EndingSigns(1, gpu_oom=True), "failed", "gpu_oom"),
+        (EndingSigns(137, oom_killed=True), "failed", "host_oom"),
+        (EndingSigns(137), "failed", "crash"),
     ],
 )
-def test_state_table(seen, state, cause):
-    assert classify(seen) == (state, cause)
+def test_state_table(signs, state, cause):
+    assert classify(signs) == (state, cause)
 
 
 def test_endings_and_retries_of_real_jobs(project):

@@ -108,7 +108,7 @@ def _manifests(store: Store, step: str) -> list[tuple[str, manifests.Manifest]]:
 
 
 def _unlist(store: Store, step: str, keys: set[str]) -> None:
-    """A manifest that listed the old weights would make the whole step look damaged once they are replaced."""
+    """Take keys out of the manifests, or the whole step would look damaged once its old weights are replaced."""
     for folder, manifest in _manifests(store, step):
         kept = {name: entry for name, entry in manifest.files.items() if join(folder, name) not in keys}
         if kept != manifest.files:

@@ -29,7 +29,7 @@ class Inert:
 
 
 def load(path: Path) -> dict[str, Any]:
-    """Tensors are mapped from the file, so those that are never read cost nothing."""
+    """Read a state file. Tensors are mapped from it, so those that are never read cost nothing."""
     if not zipfile.is_zipfile(path):
         raise Unconvertible(f"{path.name} is cut short, or is not a file of torch 1.6 or later")
     classes: list[Any] = [

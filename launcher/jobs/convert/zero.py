@@ -76,7 +76,7 @@ def _stage(models: list[dict[str, Any]], optimizers: list[dict[str, Any]]) -> in
 
 
 def _stage_1_or_2(groups: list[dict[str, Any]], optimizers: list[dict[str, Any]]) -> dict[str, Weight]:
-    """Each group is one flat tensor, split over the ranks."""
+    """The weights of stage 1 or 2, where each group is one flat tensor, split over the ranks."""
     weights = {}
     paddings = optimizers[0].get("param_alignment_paddings")
     for index, shapes in enumerate(groups):
@@ -93,7 +93,7 @@ def _stage_1_or_2(groups: list[dict[str, Any]], optimizers: list[dict[str, Any]]
 
 
 def _stage_3(groups: list[dict[str, Any]], optimizers: list[dict[str, Any]]) -> dict[str, Weight]:
-    """Each parameter is split over the ranks. A rank's flat tensors need not match the groups."""
+    """The weights of stage 3, where each is split over the ranks. A rank's flat tensors need not match the groups."""
     weights = {}
     flats = [each["fp32_flat_groups"] for each in optimizers]
     offset = 0

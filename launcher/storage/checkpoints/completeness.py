@@ -120,7 +120,7 @@ def _accelerate(path: str) -> str:
 
 
 def _lightning(path: str) -> str:
-    """Lightning has DeepSpeed save under the tag `checkpoint`, in a folder that is named like a file."""
+    """Why a Lightning folder is incomplete. It is named like a file, and holds DeepSpeed's tag `checkpoint`."""
     tagged = os.path.join(path, "checkpoint")
     return unreached(tagged, TRACKERS["deepspeed"]) or _deepspeed(tagged)
 
@@ -140,7 +140,7 @@ def _deepspeed(path: str) -> str:
 
 
 def _partition_count(path: str) -> Optional[int]:
-    """Read from the pickle's opcodes: a number, or a list with one for each parameter group."""
+    """How many ranks wrote it, from the pickle's opcodes: a number, or a list with one for each parameter group."""
     import pickletools
     import zipfile
 

@@ -32,7 +32,7 @@ class _Record:
 
 
 def survey(store: Store) -> dict[str, list[Found]]:
-    """By the folder that holds them, oldest first."""
+    """The store's checkpoints by the folder that holds them, oldest first."""
     keys = [item.key for item in store.items("")]
     folders = _folders(keys)
     return dict(zip(folders, each(lambda folder: _found_in(store, folder, keys), folders)))
@@ -45,7 +45,7 @@ def to_prune(store: Store, folder: str, found: list[Found], keep: int, endpoint_
 
 
 def _is_prunable(one: Found) -> bool:
-    """Of what others wrote, only what is plainly a step: `run_2` or `best.pt` may be anything."""
+    """Whether it may be pruned. Of what others wrote, only a plain step: `run_2` or `best.pt` may be anything."""
     return one.state == COMPLETE or unwrapped.step_of(one.stored.name.partition(".")[0]) is not None
 
 

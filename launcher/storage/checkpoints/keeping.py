@@ -20,8 +20,8 @@ def spared(stored: list[Stored], keep: int, objective: Optional[Objective]) -> l
         by_series.setdefault(naming.series(one.name), []).append(one)
     chosen = []
     for series in by_series.values():
-        saves = list(dict.fromkeys(map(_save, series)))[-max(keep, 1) :]
-        chosen += [one for one in series if _save(one) in saves]
+        saves = list(dict.fromkeys(map(_save_key, series)))[-max(keep, 1) :]
+        chosen += [one for one in series if _save_key(one) in saves]
         if len(series) > 1 and series[-1].shape < series[-2].shape:
             chosen.append(series[-2])
     named = {one.best for one in chosen}
@@ -33,12 +33,12 @@ def spared(stored: list[Stored], keep: int, objective: Optional[Objective]) -> l
         scored = [one for one in scored if len(by_series[naming.series(one.name)]) > 1 or one.step is not None]
         if scored:  # of equals the first: later ones may only repeat its evaluation
             chosen.append(min(scored, key=lambda one: sign * one.metrics[objective.metric]))
-    wanted = set(map(_save, chosen))
-    return [one for one in complete if _save(one) in wanted]
+    wanted = set(map(_save_key, chosen))
+    return [one for one in complete if _save_key(one) in wanted]
 
 
-def _save(one: Stored) -> object:
-    """Files of one step count as one, also where they were stored one by one."""
+def _save_key(one: Stored) -> object:
+    """What the files of one save share, so that they count as one even where they were stored one by one."""
     return one.name if one.step is None else one.step
 
 

@@ -88,7 +88,7 @@ T = TypeVar("T", bound=_HasRole)
 
 
 def resume_order(found: Sequence[T]) -> list[T]:
-    """Of what is oldest first: the newest first, and a best-only or exported model only after all others."""
+    """Reorder what is oldest first: the newest first, and a best-only or exported model only after all others."""
     return sorted((one for one in reversed(found) if one.role != PART), key=lambda one: one.role)
 
 
@@ -110,13 +110,15 @@ def _found_in(search: _Search, below: str) -> list[Checkpoint]:
             one = _candidate(search, name)
         except FileNotFoundError:  # the trainer has just rotated it away
             continue
-        found += [one] if one else []
-        beside += [] if one else [name]
+        if one:
+            found.append(one)
+        else:
+            beside.append(name)
     if search.pattern is None and any(one.kind not in ("file", "folder") for one in found):
         # Beside a framework's folders, a loose model.safetensors is the exported model, and nothing to resume from.
         found = [one for one in found if one.kind != "file" or one.step is not None or naming.says_resumable(one.name)]
     found = _grouped(search, found, beside)
-    if below.count("/") < _DEEPEST and not any(one.role == MAIN and _is_plainly_one(one.name) for one in found):
+    if below.count("/") < _DEEPEST and not any(one.role == MAIN and _is_named_as_checkpoint(one.name) for one in found):
         for name in beside:
             base = posixpath.basename(name)
             is_step = naming.spells_step(base) and not base.isdecimal()  # its files are no checkpoints of their own
@@ -128,7 +130,7 @@ def _found_in(search: _Search, below: str) -> list[Checkpoint]:
     return found
 
 
-def _is_plainly_one(name: str) -> bool:
+def _is_named_as_checkpoint(name: str) -> bool:
     folder, base = posixpath.split(name)
     in_its_place = naming.has_word(posixpath.basename(folder), "weights|checkpoints?|ckpts?")
     return in_its_place or naming.says_resumable(base) or (naming.spells_step(base) and not base.isdecimal())
@@ -146,7 +148,9 @@ def _candidate(search: _Search, name: str) -> Optional[Checkpoint]:
             return None
         step = int(match[1]) if match.lastindex and (match[1] or "").isdecimal() else None
         role = min(role, SPARE)
-    elif naming.is_companion(base) or ("/" in name and not _is_plainly_one(name) and not naming.has_word(base, "best")):
+    elif naming.is_companion(base) or (
+        "/" in name and not _is_named_as_checkpoint(name) and not naming.has_word(base, "best")
+    ):
         return None
 
     named = asked or step is not None or base.endswith(WEIGHTS)
@@ -239,7 +243,7 @@ def _joined(group: list[Checkpoint]) -> Checkpoint:
 
 
 def _with_gaps_marked(found: list[Checkpoint]) -> list[Checkpoint]:
-    """One is unfinished if it has only some of the files of the one before it, unless a later one is just like it."""
+    """Mark as unfinished each that has only some files of the one before it, unless a later one is just like it."""
     before: dict[str, Checkpoint] = {}
     lacking: dict[str, str] = {}
     for one in found:
@@ -256,7 +260,7 @@ def _with_gaps_marked(found: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def _missing(one: Checkpoint, earlier: Checkpoint) -> Optional[str]:
-    """A run may go on with fewer ranks, and a converted model is added afterwards."""
+    """A file that only `earlier` has. Ranks' files and converted models are excused: runs shrink, and convert later."""
     per_rank = r"(?:random_states|rng_state)_\d" + ("|rank_?\\d|distcp" if one.kind == "hf" else "")
     has_more = any(not re.search(per_rank, path) for path in one.shape)
     gone = (path for path in earlier.shape - one.shape if not path.startswith("unwrapped_"))
@@ -278,7 +282,7 @@ def _files(path: str) -> list[str]:
 
 
 def oldest_first(found: list[Checkpoint]) -> list[Checkpoint]:
-    """By step, which survives copying. One without a step goes after the highest that was written before it."""
+    """Sort by step, which survives copying. One without a step goes after the highest written before it."""
     numbered = [(one.step, one.modified_ns) for one in found if one.step is not None]
 
     def place(one: Checkpoint) -> tuple[int, bool, int, str]:

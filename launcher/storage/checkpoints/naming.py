@@ -48,7 +48,7 @@ def counts_epochs(name: str) -> bool:
 
 
 def other_numbers(name: str, step: Optional[int]) -> frozenset[int]:
-    """Those that tell apart two saves of one epoch. A rank's, a shard's, a version's and a score are not."""
+    """The numbers that tell apart two saves of one epoch. A rank's, a shard's, a version's and a score do not."""
     stem = re.sub(rf"{_SHARD}|\d+\.\d+|\.[a-z]\w*$", "", name.lower())
     return frozenset(number for number in map(int, re.findall(r"\d+", stem)) if number != step)
 

@@ -17,7 +17,7 @@ _LONGEST = 4096
 
 
 def pointers_to(checkpoint: Checkpoint) -> dict[str, Any]:
-    """As notes for its manifest. A tracker is a short text that gives the checkpoint's name or its step."""
+    """The trackers and links to a checkpoint, as manifest notes. A tracker is a short text with its name or step."""
     folder, base = posixpath.split(checkpoint.name)
     names_it = re.compile(rf"(?<![\w-]){re.escape(base.partition('.')[0] or base)}(?![\w-])")
     gives_step = re.compile(
@@ -42,7 +42,7 @@ def pointers_to(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def restore_pointers(notes: Mapping[str, Any], directory: str) -> None:
-    """A tracker that holds a whole path gets the new one."""
+    """Write the trackers and links in a manifest's notes. A tracker that holds a whole path gets the new one."""
     for name, text in notes.get("trackers", {}).items():
         moved = text.replace(notes["directory"] + "/", directory + "/")
         records.write_bytes(os.path.join(directory, checked(name)), moved.encode())

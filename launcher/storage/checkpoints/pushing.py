@@ -54,7 +54,7 @@ def push_checkpoint(
     known: Optional[dict[str, Copy]] = None,
     along: Optional[Along] = None,
 ) -> Optional[Stored]:
-    """None if it is incomplete, or was changed or deleted too early. `staging` should be on the checkpoint's disk.
+    """Upload a checkpoint; None if it is incomplete, or changed or went too early. Put `staging` on its disk.
 
     `known` is what the prefix holds, by key. It saves listing the store, and is kept up to date.
     """
@@ -65,7 +65,7 @@ def push_checkpoint(
     os.makedirs(staging, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="push-", dir=staging) as held:
         try:
-            files, notes = _hold(checkpoint, held)
+            files, notes = _stage(checkpoint, held)
             notes.update(extras.notes, metrics=metrics or {})
             stamps = {file: stamp(file) for file in files.values()}
             if checkpoint.step is not None and max(at for _, at in stamps.values()) != checkpoint.modified_ns:
@@ -79,7 +79,7 @@ def push_checkpoint(
             return None
 
 
-def _hold(checkpoint: layouts.Checkpoint, held: str) -> tuple[dict[str, str], dict[str, Any]]:
+def _stage(checkpoint: layouts.Checkpoint, held: str) -> tuple[dict[str, str], dict[str, Any]]:
     """Put its files out of the trainer's reach. A checkpoint that is one file has it under the name ""."""
     path, is_loose = checkpoint.path, bool(checkpoint.others) or "/" in checkpoint.name
 

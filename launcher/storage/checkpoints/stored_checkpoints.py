@@ -52,17 +52,17 @@ class Copy:
 
 
 def list_checkpoints(store: Store, prefix: str) -> list[Stored]:
-    """Oldest first. Complete means sealed, with every file there at its size."""
+    """The checkpoints below a prefix, oldest first. Complete means sealed, with every file there at its size."""
     return listed(copies_in(store, folder_key(prefix)))
 
 
 def listed(copies: Sequence[Copy]) -> list[Stored]:
-    """Oldest first. A step may be evaluated after it was sealed, so later manifests have the last word on scores."""
+    """The copies' checkpoints, oldest first. Later manifests' scores win, as a step may be evaluated once sealed."""
     scores: dict[str, Any] = {}
     for copy in sorted(copies, key=lambda copy: copy.stored.created):
         scores.pop(copy.stored.name, None)
         scores.update(copy.manifest.notes.get("scores", {}) if copy.manifest else {})
-    found = [copy.stored for copy in copies if copy.manifest or _looks_like_one(copy)]
+    found = [copy.stored for copy in copies if copy.manifest or _looks_like_checkpoint(copy)]
     return oldest_first([replace(one, metrics=scores[one.name]) if one.name in scores else one for one in found])
 
 
@@ -75,7 +75,7 @@ def pull_checkpoint(
     progress: Optional[Progress] = None,
     pointed_at: bool = True,
 ) -> str:
-    """Returns `directory/<name>`, which is only touched once all is verified. `progress` adds up to `stored.size`.
+    """Fetch to `directory/<name>` once all is verified, and return that. `progress` adds up to `stored.size`.
 
     With `pointed_at`, the tracker files beside it are made to name it.
     """
@@ -113,14 +113,14 @@ def pull_checkpoint(
 
 
 def to_prune(stored: list[Stored], keep: int, objective: Optional[Objective]) -> list[Stored]:
-    """`stored` is oldest first. What is newer than the newest complete one may be on its way, and stays."""
+    """What to delete of `stored`, which is oldest first. What follows the last complete one may be on its way."""
     last = max((at for at, one in enumerate(stored) if one.complete), default=0)
     spared = {one.key for one in keeping.spared(stored, keep, objective)}
     return [one for one in stored[:last] if one.key not in spared]
 
 
 def delete_checkpoints(store: Store, stored: Sequence[Stored]) -> None:
-    """Manifests first, so that what is half deleted is not complete."""
+    """Delete checkpoints, manifests first, so that what is half deleted is not complete."""
     keys = keys_of(store, stored)
     seals = [key for key in keys if key.endswith(manifests.NAME)]
     for batch in [keys] if commits(store) else [seals, [key for key in keys if not key.endswith(manifests.NAME)]]:
@@ -134,7 +134,7 @@ def commits(store: Store) -> bool:
 
 
 def keys_of(store: Store, stored: Sequence[Stored]) -> list[str]:
-    """Manifests first."""
+    """The keys of these checkpoints' files, manifests first."""
     keys = [item.key for one in stored for item in store.items(checked(one.key))]
     inside = {join(one.key, manifests.NAME) for one in stored}.intersection(keys)
     beside = [one.key + manifests.NAME for one in stored if join(one.key, manifests.NAME) not in inside]
@@ -206,8 +206,8 @@ def name_of(slot: str) -> str:
     return slot if name in ("", ".", "..") else name
 
 
-def _looks_like_one(copy: Copy) -> bool:
-    """Unsealed files are only ever offered for pruning if they could be a checkpoint."""
+def _looks_like_checkpoint(copy: Copy) -> bool:
+    """Whether unsealed files could be a checkpoint. No others are ever offered for pruning."""
     name = copy.stored.name
     if not naming.could_be_checkpoint(name):
         return False

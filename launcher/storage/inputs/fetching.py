@@ -70,7 +70,7 @@ def fetch_init(uri: str, cache_dir: str, endpoint_url: Optional[str], how: spec.
     uri = uri.rstrip("/") if remote else os.path.normpath(_local(uri))
     source = _open(uri, endpoint_url)
     items = _listed(source, uri)
-    if ours := _ours(source, items, uri, endpoint_url):
+    if ours := _our_checkpoints(source, items, uri, endpoint_url):
         return _fetch_ours(*ours, uri, source.origin, cache_dir)
     if not remote:
         return _newest(uri, uri, how, lambda name: os.path.join(uri, name).rstrip("/"))
@@ -106,7 +106,7 @@ def _with_its_step(
     return os.path.join(_fetch(source, uri, cache_dir, members), name) if members else None
 
 
-def _ours(
+def _our_checkpoints(
     source: _Source, items: Sequence[Item], uri: str, endpoint_url: Optional[str]
 ) -> Optional[tuple[Store, list[Stored]]]:
     """The checkpoints that the URI stands for, oldest first, if we wrote them."""
@@ -125,7 +125,7 @@ def _ours(
 
 
 def _seals_checkpoint(store: Store, key: str) -> bool:
-    """Any folder that we pushed has a manifest, but only a checkpoint's names a layout."""
+    """Whether a manifest is a checkpoint's. Any folder that we pushed has one, but only those name a layout."""
     try:
         manifest = manifests.read(store, key)
     except Damaged:
@@ -156,9 +156,9 @@ def _fetch_ours(store: Store, stored: Sequence[Stored], uri: str, origin: str, c
 
 
 def _newest(uri: str, root: str, how: spec.Checkpoints, bring: Callable[[str], str]) -> str:
-    """`bring` makes a name in `root` real ("" is `root` itself), and returns where it lies."""
+    """The path of the newest complete checkpoint. `bring` fetches a name in `root` ("": all), and returns its path."""
     inside = find_checkpoints(root, how.pattern, how.layout) if os.path.isdir(root) else []
-    names = [""] if _is_one(root, inside, how) else [one.name for one in resume_order(inside)]
+    names = [""] if _is_checkpoint(root, inside, how) else [one.name for one in resume_order(inside)]
     flaws: list[str] = []
     for name in names:
         try:
@@ -175,7 +175,7 @@ def _newest(uri: str, root: str, how: spec.Checkpoints, bring: Callable[[str], s
     raise StoreError(f"no complete checkpoint in {uri}: {advice}")
 
 
-def _is_one(root: str, inside: Sequence[Checkpoint], how: spec.Checkpoints) -> bool:
+def _is_checkpoint(root: str, inside: Sequence[Checkpoint], how: spec.Checkpoints) -> bool:
     if not os.path.isdir(root) or folder_layout(root) != "folder":
         return True
     if re.fullmatch(how.pattern or _ONE_CHECKPOINT, os.path.basename(root)):

@@ -1,14 +1,12 @@
 """Folders that are fetched once for all runs, and fetched again if a job has changed them."""
 
-import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
 from typing import Callable
 
+from launcher.base.locks import file_lock
 from launcher.storage.stores.common import sha256_of
 from launcher.storage.stores.protocol import Damaged
 
@@ -21,7 +19,7 @@ def cached(cache_dir: str, identity: object, fill: Callable[[str], dict[str, str
     entry = os.path.join(os.path.abspath(cache_dir), hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24])
     record, staging = entry + ".json", entry + ".partial"
     os.makedirs(cache_dir, exist_ok=True)
-    with _locked(entry + ".lock"):
+    with file_lock(entry + ".lock", required=True):
         if _intact(entry, record):
             return entry
         for path in (record, entry):
@@ -43,7 +41,7 @@ def cached(cache_dir: str, identity: object, fill: Callable[[str], dict[str, str
 
 
 def _intact(entry: str, record: str) -> bool:
-    """Hashes only the files that may have been touched since they were recorded."""
+    """Whether an entry is as recorded. Hashes only the files that may have been touched since."""
     try:
         with open(record, encoding="utf-8") as file:
             files, recorded_ns = json.load(file), os.fstat(file.fileno()).st_mtime_ns
@@ -54,13 +52,6 @@ def _intact(entry: str, record: str) -> bool:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, AttributeError):
         return False
     return bool(files)
-
-
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    with open(path, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 def _stamp(path: str) -> list[int]:

@@ -6,7 +6,7 @@ from launcher.storage.stores.protocol import Store
 
 
 def open_store(uri: str, endpoint_url: Optional[str] = None) -> Store:
-    """Touches nothing yet. A store's library is imported only when there is such a store."""
+    """The store at a URI, not yet contacted. A store's library is imported only when there is such a store."""
     if uri.startswith("s3://"):
         from launcher.storage.stores.s3 import S3Store
 

@@ -122,7 +122,7 @@ def may(who: Any, repo: str, *, write: bool) -> bool:
 
 
 def _causes(error: Optional[BaseException]) -> Iterator[BaseException]:
-    """The client wraps what goes wrong in an upload. A StoreError has been judged already."""
+    """An error and its causes, since the client wraps them. It stops at a StoreError, which is already judged."""
     while error is not None and not isinstance(error, StoreError):
         yield error
         error = error.__cause__

@@ -26,7 +26,7 @@ class Addition:
 
 
 def addition_of(operation: Any) -> Addition:
-    """Takes a CommitOperationAdd that has been through preupload_lfs_files, which empties those that it sent."""
+    """Convert a CommitOperationAdd that has been through preupload_lfs_files, which empties those that it sent."""
     path, source, info = operation.path_in_repo, operation.path_or_fileobj, operation.upload_info
     if source == b"" and info.size:
         return Addition(path, info.size, info.sha256.hex(), None)

@@ -1,7 +1,6 @@
 """Requests to one repo on the Hub, tried again where that helps, and paced to its limit on commits."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import posixpath
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
+from launcher.base.locks import wait_for_lock
 from launcher.storage.stores.common import folder_key, join
 from launcher.storage.stores.hub_client import (
     LOG_IN,
@@ -103,7 +103,7 @@ class HubRepo:
         return get(f"{self._endpoint}/api/whoami-v2").json()
 
     def _means_absent(self, error: Exception) -> bool:
-        """Raises where a private repo would have got the same answer."""
+        """Whether the error says that nothing is there. Raises where a private repo would have got the same answer."""
         errors = library().errors
         if isinstance(error, errors.EntryNotFoundError):
             return True
@@ -208,7 +208,7 @@ def book_commit(endpoint: str, per_hour: float, now: float) -> float:
     gap_s = 3600 / per_hour
     descriptor = os.open(os.path.join(tempfile.gettempdir(), name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        wait_for_lock(descriptor, required=True)
         try:
             booked_until = max(now, float(file.read()))
         except ValueError:

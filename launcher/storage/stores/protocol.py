@@ -72,7 +72,7 @@ class Store(Protocol):
         """
 
     def delete(self, keys: Sequence[str]) -> None:
-        """Absent keys are no error."""
+        """Delete files. Absent keys are no error."""
 
     def abort_uploads(self, prefix: str) -> None:
         """Drop what killed uploads left below a folder, unlisted but billed. Only for the folder's one writer."""

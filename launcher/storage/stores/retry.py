@@ -13,7 +13,7 @@ _say: Optional[Callable[[str], None]] = None
 
 
 def retrying(action: Callable[[], T], is_transient: Callable[[Exception], bool], attempts: int = ATTEMPTS) -> T:
-    """The last fault is raised as it was."""
+    """Call `action`, again after each transient fault, with growing pauses. The last fault is raised as it was."""
     for attempt in range(attempts - 1):
         try:
             return action()
@@ -25,7 +25,7 @@ def retrying(action: Callable[[], T], is_transient: Callable[[Exception], bool],
 
 
 def pause(units: float) -> None:
-    """A unit is LAUNCHER_RETRY_S seconds, by default one."""
+    """Sleep for so many units of LAUNCHER_RETRY_S seconds, by default one."""
     time.sleep(units * float(os.environ.get("LAUNCHER_RETRY_S") or 1))
 
 

@@ -84,7 +84,7 @@ class S3Bucket:
             raise StoreError(f"{self.uri}: {error}{fix_for(error)}") from error
 
     def _say_silent(self) -> None:
-        """One line for all the threads that wait."""
+        """Say that the server is silent, in one line for all the threads that wait."""
         with self._lock:
             if time.monotonic() - self._said_at >= silence_limit():
                 self._said_at = time.monotonic()

@@ -149,7 +149,7 @@ def answer_of(error: Optional[BaseException]) -> tuple[int, str]:
 
 
 def is_absent(error: Optional[BaseException]) -> bool:
-    """A missing bucket, or a proxy's own 404, says nothing about the key."""
+    """Whether the error says that the key is absent. A missing bucket, or a proxy's own 404, does not."""
     return answer_of(error) == (404, "NoSuchKey")
 
 

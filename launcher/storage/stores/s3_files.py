@@ -82,7 +82,7 @@ class S3Files(S3Bucket):
     def _send_slice(
         self, operation: str, path: str, start: int, size: int, report: Progress, **arguments: Any
     ) -> tuple[str, str]:
-        """Returns its SHA-256 and its ETag."""
+        """Send part of a file, and return its SHA-256 and its ETag."""
         reached = high_water(report)
 
         def attempt() -> tuple[str, str]:
@@ -196,7 +196,7 @@ class S3Files(S3Bucket):
 
 
 def largest_whole(sizes: Sequence[int]) -> int:
-    """Files above this size go in parts. That costs a second pass, so it is spared when whole files fill the pool."""
+    """The largest size to move whole. Parts cost a second pass, which is spared when whole files fill the pool."""
     return 8 * PART if sum(size > PART for size in sizes) >= THREADS else PART
 
 

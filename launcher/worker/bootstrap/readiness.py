@@ -9,7 +9,7 @@ from launcher.runs.spec import Mount, RunSpec
 
 
 def made_ready(spec: RunSpec, say: Callable[[str], None]) -> RunSpec:
-    """Raises OSError, with the last lines of the tool that failed."""
+    """Fetch the source, install the requirements, and return the spec that uses them. Raises OSError."""
     if spec.source:
         from launcher.transport import git
 
@@ -46,7 +46,7 @@ def as_if_ready(spec: RunSpec) -> RunSpec:
 
 
 def _in_checkout(spec: RunSpec, folder: str) -> RunSpec:
-    """The plan's paths lie in the launching machine's checkout."""
+    """The spec with its paths moved from the launching machine's checkout to `folder`."""
     assert spec.source
     planned, program, given = spec.source.folder, spec.program, spec.environment
 
@@ -65,7 +65,7 @@ def _in_checkout(spec: RunSpec, folder: str) -> RunSpec:
 
 
 def _in_venv(spec: RunSpec, folder: str) -> RunSpec:
-    """As if activated, for shell scripts and commands."""
+    """The spec with the environment activated, for shell scripts and commands too."""
     given = spec.environment
     active = {"PATH": f"{folder}/bin:{_variables(spec).get('PATH', os.defpath)}", "VIRTUAL_ENV": folder}
     forwarded = {name: source for name, source in given.forwarded.items() if name not in active}
@@ -74,7 +74,7 @@ def _in_venv(spec: RunSpec, folder: str) -> RunSpec:
 
 
 def _variables(spec: RunSpec) -> dict[str, str]:
-    """The job's own, so that pip can be set up in job.env."""
+    """The inherited variables with the job's own over them, so that pip can be set up in job.env."""
     given = spec.environment
     fixed = {name: value for name, value in given.values.items() if "${run:" not in value}
     forwarded = {name: os.environ[source] for name, source in given.forwarded.items() if os.environ.get(source)}

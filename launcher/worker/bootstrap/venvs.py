@@ -53,7 +53,7 @@ class Venv:
 
 
 def find_venv(python: str, wanted: Requirements, workdir: str, env: Mapping[str, str]) -> Venv:
-    """Writes nothing. The folder changes with the packages below, since pip leaves out what they already satisfy."""
+    """Name the environment, writing nothing. It depends on the packages below, which pip does not install again."""
     said = run_tool(python, [python, "-B", "-c", _DESCRIBE], _for_tools(env), cwd="/")
     base = json.loads(said.splitlines()[-1])
     folder = cached_path("environments", base, wanted.lines, wanted.constraints, _local(wanted, workdir))

@@ -30,7 +30,7 @@ class Command:
 
 
 def build_command(program: Program, values: Values, attempt_dir: str, *, spread: bool = False) -> Command:
-    """With `spread`, Slurm starts each of the `ranks`. Elsewhere torchrun does, which sets the same variables."""
+    """The job's command line and config text. With `spread` Slurm starts the `ranks`, and otherwise torchrun."""
     values = {**values, "config": config_path(program, attempt_dir)}
     params = fill(program.params, values)
     passed = _param_arguments(program, params, fill(program.overrides, values), attempt_dir)
@@ -65,7 +65,7 @@ def _filled_override(word: str, values: Values) -> str:
 
 
 def _overrides_together(argv: list[str]) -> list[str]:
-    """Hydra takes overrides only as one unbroken row, so its flags that stand among them move to the end."""
+    """Move Hydra's flags from among the overrides to the end, since it takes those only as one unbroken row."""
     first = next((index for index, word in enumerate(argv) if OVERRIDE.match(word)), len(argv))
     kept, flags, rest = argv[:first], [], iter(argv[first:])
     for word in rest:
@@ -142,7 +142,7 @@ def _flags(params: dict[str, Any], flags: Flags, prefix: str = "") -> list[str]:
 
 
 def _flag_text(value: Any) -> str:
-    """To argparse, -1e-05 is a flag and -0.00001 a number."""
+    """A flag's value as text. To argparse, -1e-05 is a flag and -0.00001 a number."""
     text = str(value)
     if isinstance(value, float) and value < 0 and "e" in text:
         from decimal import Decimal

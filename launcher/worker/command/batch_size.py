@@ -29,7 +29,7 @@ def halved(spec: RunSpec, times: int) -> tuple[RunSpec, Optional[str]]:
 
 
 def _values(spec: RunSpec, times: int) -> Optional[dict[str, int]]:
-    """None unless the samples of a step stay exactly as many."""
+    """The batch size and accumulation after so many halvings. None unless a step keeps exactly its samples."""
     tune, params = spec.tune, dict(leaves(spec.program.params))
     if not (tune and tune.accumulation_key) or params[tune.batch_key] % 2**times:
         return None

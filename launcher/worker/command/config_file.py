@@ -39,7 +39,7 @@ def config_text(program: Program, params: dict[str, Any]) -> str:
 
 
 def _json(node: Any) -> str:
-    """Floats are spelled so that a job that reads its JSON with PyYAML also gets numbers."""
+    """Write JSON, with floats spelled so that a job that reads it with PyYAML also gets numbers."""
     if isinstance(node, dict):
         return "{" + ", ".join(f"{json.dumps(str(key))}: {_json(value)}" for key, value in node.items()) + "}"
     if isinstance(node, list):
@@ -48,7 +48,7 @@ def _json(node: Any) -> str:
 
 
 def _toml(table: dict[str, Any], header: str = "") -> str:
-    """TOML has no null, so a null is left out."""
+    """Write a table as TOML. That has no null, so a null is left out."""
     tables = {header + _toml_key(key): value for key, value in table.items() if isinstance(value, dict)}
     lines = [f"{pair}\n" for pair in _toml_pairs({k: v for k, v in table.items() if not isinstance(v, dict)})]
     return "".join(lines + [f"\n[{name}]\n{_toml(value, f'{name}.')}" for name, value in tables.items()])

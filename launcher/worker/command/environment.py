@@ -38,7 +38,7 @@ def job_variables(
     for name, value in values.items():
         variable = f"LAUNCHER_{'RUN_' if name in ('id', 'dir', 'hash') else ''}{re.sub('[.-]', '_', name).upper()}"
         changes[variable] = None if value is None else str(value)
-    mounts = (f"{mount.source}:{mount.target}{':ro' * mount.read_only}" for mount in spec.environment.mounts)
+    mounts = (f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}" for mount in spec.environment.mounts)
     changes["LAUNCHER_MOUNTS"] = "\n".join(mounts) or None
     return changes
 

@@ -96,7 +96,7 @@ def describe(
 def prepare(
     spec: RunSpec, values: Values, folder: str, placement: Placement, log: Log, snapshot: Optional[str] = None
 ) -> Prepared:
-    """`folder` takes the job's config file."""
+    """Write the job's config file into `folder`, hide its secrets in the log, and return how to start it."""
     job = describe(with_node_variables(spec), values, folder, placement, snapshot)
     if job.refusal:
         raise ValueError(job.refusal)
@@ -122,6 +122,6 @@ def missing_variables(spec: RunSpec) -> list[str]:
 
 
 def true_exit_code(folder: str, outer: int) -> int:
-    """That of the first rank to fail, which torchrun and srun both hide."""
+    """The exit code of the first rank to fail, which torchrun and srun both hide; else `outer`."""
     ranks = [int(word) for word in read_tail(f"{folder}/{RANK_EXITS}", 1 << 16).split() if word.isdecimal()]
     return next((code for code in ranks if code != YIELD_EXIT), outer or YIELD_EXIT) if ranks else outer

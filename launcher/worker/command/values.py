@@ -78,7 +78,7 @@ def _node_variables(spec: RunSpec) -> list[str]:
 
 
 def with_rendezvous(spec: RunSpec, values: Values) -> tuple[RunSpec, Values]:
-    """A MASTER_ADDR or MASTER_PORT among the job's variables also counts for torchrun and `${run:...}`."""
+    """Make a MASTER_ADDR or MASTER_PORT among the job's variables count for torchrun and `${run:...}` too."""
     names = spec.environment.values.keys() & {"MASTER_ADDR", "MASTER_PORT"}
     if not names:
         return spec, values
@@ -97,7 +97,7 @@ def fill_text(text: str, values: Values) -> str:
 
 
 def fill(data: Any, values: Values) -> Any:
-    """A string that is just one reference takes the value's type, so an unset one becomes null."""
+    """Fill in run values at any depth. A string that is just one reference takes the value's type, even null."""
     if isinstance(data, str):
         whole = "${run:" in data and _REFERENCE.fullmatch(data)
         return values.get(whole[1], data) if whole else fill_text(data, values)

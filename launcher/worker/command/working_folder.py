@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Callable, Optional
 
 from launcher.base.codec import altered
+from launcher.base.problems import some
 from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.outputs import named_outputs
 from launcher.runs.spec import RunSpec
@@ -61,9 +62,9 @@ def working_folder(
                 is_ours = os.path.samestat(began, os.stat(log.name))
                 if is_ours and not os.path.exists(folder.attempt_dir(attempt + 1)):
                     own = [f"{WORKING_FOLDER}/{name}" for name in _unlink(root, snapshot)]
-                    shared = list(_written_since(snapshot, began.st_mtime_ns))
-                    said = [f"wrote {_some(own)}"] if own else []
-                    said += [f"written meanwhile where runs share files: {_some(shared)}"] if shared else []
+                    shared = sorted(_written_since(snapshot, began.st_mtime_ns))
+                    said = [f"wrote {some(sorted(own), _MOST_NAMED)}"] if own else []
+                    said += [f"written meanwhile where runs share files: {some(shared, _MOST_NAMED)}"] if shared else []
                     if said:
                         say("; ".join(said))
 
@@ -76,7 +77,7 @@ def _written_to(spec: RunSpec, snapshot: str) -> set[str]:
 
 
 def _link(source: str, target: str, prefix: str, written_to: set[str], with_written: bool) -> None:
-    """A folder of code is one link, so that a large project costs no more than a small one."""
+    """Link the entries of `source` into `target`. A folder of code is one link, so a large project costs no more."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(target)
     entries = _entries(source)
@@ -153,8 +154,3 @@ def _entries(folder: str) -> "list[os.DirEntry[str]]":
             return [entry for entry in scan if entry.name != _CACHE]
     except FileNotFoundError:
         return []
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + more

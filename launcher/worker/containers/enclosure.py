@@ -103,7 +103,9 @@ def enclose(
     request = runtimes.Request(
         runtime, image, name, spec.program.workdir, binds, sorted(direct), driver, gpus, args, ranks
     )
-    script = _UNPACK + _TETHER * (runtime in runtimes.ENGINES) + _WSL_LIBRARIES * bool(prefix and driver == "wsl")
+    script = _UNPACK + _TETHER if runtime in runtimes.ENGINES else _UNPACK
+    if prefix and driver == "wsl":
+        script += _WSL_LIBRARIES
     script = _as_rank(script, ranks, variables) if ranks > 1 else script + 'exec "$@"'
     own = {key: value for key, value in inherited.items() if not key.startswith(_FOR_APPTAINER)}
     direct = {**_addressed_to(runtime, {**inherited, **variables}), **direct}

@@ -69,7 +69,7 @@ def _apptainer(request: Request, env: Mapping[str, str]) -> list[str]:
 
 
 def _is_apptainer(runtime: str, env: Mapping[str, str]) -> bool:
-    """Apptainer also installs a link named singularity."""
+    """Whether the runtime is Apptainer, which also installs a link named singularity."""
     program = os.path.realpath(shutil.which(runtime, path=env.get("PATH", "")) or runtime)
     return "apptainer" in (runtime, os.path.basename(program))
 
@@ -97,7 +97,7 @@ def _engine(request: Request, env: Mapping[str, str]) -> list[str]:
 def _engine_devices(request: Request) -> list[str]:
     if request.driver in ("rocm", "dri"):
         nodes = [f"dri/{gpu}" for gpu in request.gpus] or ["dri"]
-        return [f"--device=/dev/{node}" for node in ["kfd"] * (request.driver == "rocm") + nodes]
+        return [f"--device=/dev/{node}" for node in (["kfd", *nodes] if request.driver == "rocm" else nodes)]
     if request.driver == "wsl":  # its driver cannot hand over single cards
         return ["--device=nvidia.com/gpu=all" if request.runtime == "podman" else "--gpus=all"]
     if request.runtime == "podman":
@@ -107,7 +107,7 @@ def _engine_devices(request: Request) -> list[str]:
 
 @functools.cache
 def _is_rootless(env: frozenset[tuple[str, str]]) -> bool:
-    """Asks Docker's daemon, since a variable, a context or the client's config may have chosen it."""
+    """Whether Docker's daemon is rootless. It is asked, since a variable, context or config may have chosen it."""
     command = ["docker", "info", "--format={{.SecurityOptions}}"]
     try:
         done = subprocess.run(
@@ -119,10 +119,10 @@ def _is_rootless(env: frozenset[tuple[str, str]]) -> bool:
 
 
 def _pyxis(request: Request, env: Mapping[str, str]) -> list[str]:
-    """A step on this node, beside the step that supervises it."""
+    """The srun command for a step on this node, beside the step that supervises it."""
     node = [f"--nodelist={env['SLURMD_NODENAME']}"] if "SLURMD_NODENAME" in env else []
     cpus = [f"--cpus-per-task={env['SLURM_CPUS_PER_TASK']}"] if "SLURM_CPUS_PER_TASK" in env else []
-    mounts = (f"{bind.source}:{bind.target}{':ro' * bind.read_only}" for bind in request.binds)
+    mounts = (f"{bind.source}:{bind.target}{':ro' if bind.read_only else ''}" for bind in request.binds)
     exported = [*request.variables, *sorted(name for name in env if name.startswith(_FOR_ENROOT))]
     tasks = [f"--ntasks={request.ranks}", f"--ntasks-per-node={request.ranks}"]
     if request.ranks > 1:
@@ -141,7 +141,9 @@ def _pyxis(request: Request, env: Mapping[str, str]) -> list[str]:
 
 
 def _mount(bind: Mount) -> str:
-    """One line of CSV, which unlike --bind and --volume can hold commas and colons."""
-    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}", *["readonly"] * bind.read_only]
+    """A --mount flag. It is one line of CSV, which unlike --bind and --volume can hold commas and colons."""
+    fields = ["type=bind", f"source={bind.source}", f"destination={bind.target}"]
+    if bind.read_only:
+        fields.append("readonly")
     quoted = ('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
     return f"--mount={','.join(quoted)}"

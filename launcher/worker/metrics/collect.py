@@ -17,6 +17,7 @@ from launcher.worker.log import read_tail
 from launcher.worker.metrics.log_scanner import LogScanner
 from launcher.worker.metrics.matching import LinePattern, Matcher
 from launcher.worker.metrics.rows import TABLES, Row, file_rows, json_flaw, json_rows
+from launcher.worker.metrics.steps import counters_in_row
 from launcher.worker.metrics.steps import step_of as step_of
 
 LOG_METRICS = "log-metrics.jsonl"
@@ -27,7 +28,7 @@ class Metrics:
     def __init__(self, reporting: Reporting, folder: RunFolder, values: Values, *, labelled: bool = False) -> None:
         self.latest: Row = {}  # of this attempt
         self.first: dict[str, float] = {}  # the step and the epoch at which this attempt began to report
-        self._earlier_results = _counters(result_metrics(reporting, folder.path))
+        self._earlier_results = counters_in_row(result_metrics(reporting, folder.path))
         self.log_says_complete = False
         self._folder = folder
         self._scanner = LogScanner(reporting.metrics, labelled=labelled)
@@ -55,7 +56,7 @@ class Metrics:
                 history.write(json_lines(placed))
 
     def poll(self, *, final: bool = False) -> bool:
-        """Returns whether the metrics file grew, which is a sign of life."""
+        """Read what is new. Returns whether the metrics file grew, which is a sign of life."""
         if final:
             self.scan_log(b"\n")
         before = self._offset
@@ -65,7 +66,9 @@ class Metrics:
             began = time.monotonic()
             results = result_metrics(self._reporting, self._folder.path)
             self.latest.update(results)
-            if (counters := _counters(results)) != self._earlier_results:  # until then, they are an earlier attempt's
+            if (
+                counters := counters_in_row(results)
+            ) != self._earlier_results:  # until then, they are an earlier attempt's
                 self.first = {**counters, **{name: min(at, counters.get(name, at)) for name, at in self.first.items()}}
             self._next_files = began + max(2.0, 200 * (time.monotonic() - began))  # large files are read rarely
         return self._offset != before
@@ -73,7 +76,7 @@ class Metrics:
     def _take(self, row: Row) -> None:
         self.latest.update(row)
         if "step" not in self.first:
-            self.first = {**_counters(row), **self.first}
+            self.first = {**counters_in_row(row), **self.first}
 
     def _read_metrics_file(self, final: bool) -> None:
         size = os.stat(self._path).st_size
@@ -89,13 +92,8 @@ class Metrics:
                     self._take(row)
 
 
-def _counters(row: Row) -> dict[str, float]:
-    counters = {"step": step_of(row), "epoch": row.get("epoch")}
-    return {name: value for name, value in counters.items() if isinstance(value, (int, float))}
-
-
 def json_lines(rows: list[Row]) -> str:
-    """One call of the encoder for all rows is much faster, and will do unless a text holds a brace."""
+    """The rows as JSONL. One call of the encoder for all is much faster, and will do unless a text holds a brace."""
     text = json.dumps(rows)[1:-1]
     return (text.replace("}, {", "}\n{") if text.count("{") == len(rows) else "\n".join(map(json.dumps, rows))) + "\n"
 
@@ -111,7 +109,7 @@ def result_metrics(reporting: Reporting, run_dir: str) -> Row:
 
 
 def result_flaws(reporting: Reporting, run_dir: str) -> Iterator[str]:
-    """For after the job, when a file can no longer be half written."""
+    """What is wrong with the result files. Call it after the job, when none can be half written."""
     for path in filter(os.path.isfile, result_files(reporting, run_dir)):
         name = os.path.relpath(path, run_dir)
         try:

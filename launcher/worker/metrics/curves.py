@@ -107,7 +107,7 @@ def _best_series(path: str, names: Sequence[str], points: int, retried: bool) ->
 def _series(
     path: str, names: Sequence[str], points: int, counters: Sequence[str], retried: bool
 ) -> Iterator[tuple[str, str, list[_Pair]]]:
-    """A counter that starts again with each epoch is no axis, and must not be taken for a retry."""
+    """Each name's values along its counter. One that restarts with each epoch is no axis, and no sign of a retry."""
     series: dict[tuple[str, str], list[_Point]] = {}
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
         for point in _points(path, names, points, counters):
@@ -126,7 +126,7 @@ def _series(
 
 
 def _by_epoch(found: list[_Point]) -> list[_Pair]:
-    """With the step as a fraction of its epoch, if it falls as the epoch rises or is the same in all of them."""
+    """The values by fractional epoch, if the step falls as the epoch rises or never changes. Otherwise none."""
     timed = [(epoch, step, value) for _, _, step, value, epoch in found if epoch is not None]
     if len(timed) < len(found):
         return []
@@ -139,13 +139,13 @@ def _by_epoch(found: list[_Point]) -> list[_Pair]:
 
 
 def _restarts(steps: list[float]) -> bool:
-    """Ranks that write to one file are also out of order, but by little."""
+    """Whether the counter starts again. Ranks that write to one file are also out of order, but by little."""
     half = (max(steps) - min(steps)) / 2
     return any(before - after > half for before, after in zip(steps, steps[1:-1]))
 
 
 def _without_repeats(pairs: list[_Pair]) -> list[_Pair]:
-    """An attempt that went back to a checkpoint replaces what came after it."""
+    """The pairs in rising order of step: an attempt that went back to a checkpoint replaces what came after it."""
     if len(pairs) > 2 and pairs[-1][0] < pairs[-2][0]:
         pairs = pairs[:-1]  # one last line, perhaps torn inside its step, must not erase the curve
     kept: list[_Pair] = []
@@ -172,7 +172,7 @@ def _points(path: str, names: Sequence[str], points: int, counters: Sequence[str
 
 
 def _format_of(path: str, file: BinaryIO, names: Sequence[str]) -> Optional[_Format]:
-    """Leaves the file at its first row. None where it cannot be searched by lines."""
+    """How to search the file by lines, or None if it cannot be. Leaves the file at its first row."""
     top = [file.readline(1 << 16) for _ in range(100)]
     file.seek(0)
     if top[0].startswith((b"\xff\xfe", b"\xfe\xff")):

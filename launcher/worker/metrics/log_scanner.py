@@ -43,9 +43,9 @@ class LogScanner:
             for start, match in pattern.matches(text):
                 found.setdefault(start, {})[name] = number_or_text(match[match.lastindex or 0])
         starts = sorted(found)
-        return [found[at] for at in starts], [self._placed(found[at], text, at) for at in starts]
+        return [found[at] for at in starts], [self._with_step(found[at], text, at) for at in starts]
 
-    def _placed(self, row: Row, text: str, start: int) -> Row:
+    def _with_step(self, row: Row, text: str, start: int) -> Row:
         if self._counter is None:
             return {**row, **_counters_at(text, start)}
         if self._counter in row:

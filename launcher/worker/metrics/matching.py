@@ -58,10 +58,10 @@ class LinePattern:
     def __init__(self, regex: str) -> None:
         self._pattern = re.compile(regex, re.MULTILINE)
         self._spans_lines = bool(_SEES_LINE_BREAKS.search(regex))
-        self._needed = "" if self._pattern.flags & re.IGNORECASE else _worth_finding(regex)
+        self._needed = "" if self._pattern.flags & re.IGNORECASE else _required_text(regex)
 
     def matches(self, text: str) -> Iterator[tuple[int, Any]]:
-        """Each with the position of its line. They are `Found` inside a `Matcher`, and `re.Match` elsewhere."""
+        """Each match, with its line's position. They are `Found` inside a `Matcher`, and `re.Match` elsewhere."""
         spans = list(self._spans(text))
         found: Iterator[tuple[int, Any]]
         if spans and (matcher := _matcher.get()):
@@ -110,7 +110,7 @@ class Matcher:
                 self._say(f"gave up on {lines} lines in all with the regex {regex}")
 
     def abandon(self) -> None:
-        """For another thread to call. Nothing is found from now on."""
+        """Stop matching, from another thread. Nothing is found from now on."""
         self.abandoned = True
         if process := self._process:
             process.kill()
@@ -181,7 +181,7 @@ def _lines(text: str, start: int, end: int) -> Iterator[Span]:
         start += len(line) + 1
 
 
-def _worth_finding(regex: str) -> str:
+def _required_text(regex: str) -> str:
     """Text that every match holds. Nothing for a regex that starts with such text, which is fast as it is."""
     try:
         parser = vars(re).get("_parser") or vars(re)["sre_parse"]  # private, and renamed in Python 3.11

@@ -16,7 +16,7 @@ from launcher.storage.stores.common import stamp
 from launcher.worker.metrics import rows
 from launcher.worker.metrics.collect import HISTORIES, result_files
 from launcher.worker.metrics.rows import Row
-from launcher.worker.metrics.steps import LINE_EPOCH, LINE_STEP, counters_in_path, step_of
+from launcher.worker.metrics.steps import LINE_EPOCH, LINE_STEP, counters_in_path, counters_in_row
 
 _NOTICED_WITHIN_S = 1.5
 _HEAD_BYTES = 16 << 10
@@ -70,8 +70,7 @@ class Scores:
 
     def _advance(self, counters: Row, row: Row) -> None:
         """Moves a file's step and epoch on to those of this row."""
-        given = {"step": step_of(row), "epoch": row.get("epoch")}
-        given = {axis: at for axis, at in given.items() if isinstance(at, (int, float))}
+        given = counters_in_row(row)
         self._reported.update(given)
         before = dict(counters)
         counters.update({axis: row[key] for axis, key in (("step", LINE_STEP), ("epoch", LINE_EPOCH)) if key in row})

@@ -23,6 +23,11 @@ def step_of(row: dict[str, Any]) -> Optional[float]:
     return next((step for step in steps if isinstance(step, (int, float))), None)
 
 
+def counters_in_row(row: dict[str, Any]) -> dict[str, float]:
+    counters = {"step": step_of(row), "epoch": row.get("epoch")}
+    return {name: value for name, value in counters.items() if isinstance(value, (int, float))}
+
+
 def counters_in_line(line: str) -> dict[str, float]:
     """What a line such as `step 250: val loss 2.2` or `{'loss': 2.1, 'epoch': 0.5}` says of its place."""
     line, found = line[:_SEARCHED].lower(), dict[str, float]()

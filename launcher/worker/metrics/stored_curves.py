@@ -31,7 +31,7 @@ def encoded(folder: RunFolder, reporting: Reporting, reported: Sequence[str]) ->
 
 
 def read(store: Store, prefix: str, names: Sequence[str], points: int) -> list[Curve]:
-    """What the summary lacks is looked for in the whole metrics files."""
+    """The stored curves of these names. What the summary lacks is looked for in the whole metrics files."""
     key = join(prefix, FILE)
     summary = records.parse(store.read(key), _Curves, f"{store.uri}/{key}")
     found = [curves.thinned(curve, points) for curve in summary.curves if curve.metric in names] if summary else []

@@ -26,8 +26,7 @@ class StopSignal:
         """Signals the others, if their turn has come."""
         if not self._second:
             return
-        roots, children = tree.of_job(self._box)
-        left, now = {pid for root in roots for pid in (root, *tree.below(root, children))}, time.monotonic()
+        left, now = set(tree.with_descendants(*tree.of_job(self._box))), time.monotonic()
         if not self._first & left:
             self._second_at = min(self._second_at, now + _SETTLE_S)
         if now >= self._second_at:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Optional
 
-from launcher.base.process import read_proc
-from launcher.worker.processes.tree import Children, below, variable
+from launcher.base.process import read_proc, read_stat
+from launcher.worker.processes.tree import Children, below, variable, with_descendants
 
 # A shell puts off its trap until its command has ended, so its handler stops nothing.
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh"}
@@ -49,7 +49,7 @@ def whom_to_signal(roots: Sequence[int], children: Children, number: int) -> Tur
 class _Job:
     def __init__(self, roots: Sequence[int], children: Children, number: int) -> None:
         self._children, self._number = children, number
-        self._ranks = {pid: variable(pid, "LOCAL_RANK") for root in roots for pid in (root, *below(root, children))}
+        self._ranks = {pid: variable(pid, "LOCAL_RANK") for pid in with_descendants(roots, children)}
         self.trainers: list[int] = []
         self.starters: list[int] = []
         self.waiting: list[int] = []  # the starters that are known only by what they do just now
@@ -57,7 +57,7 @@ class _Job:
             self._descend(root)
 
     def handles(self, pid: int) -> bool:
-        """Go's runtime, as in a tracker's service, catches every signal whether or not the program wants it."""
+        """Whether it has a handler of its own. Go's runtime, as in a tracker's service, catches every signal anyway."""
         meant = not _catches(pid, signal.SIGVTALRM) and read_proc(pid, "comm").strip() != _LOADER
         return meant and _catches(pid, self._number)
 
@@ -81,7 +81,7 @@ class _Job:
             self._descend(child)
 
     def _find_other_ranks(self, pid: int, seen: set[str]) -> None:
-        """Some frameworks start the other ranks from rank 0."""
+        """Look below a trainer for other ranks, which some frameworks start from rank 0."""
         for child in self._children.get(pid, []):
             if (rank := self._ranks[child] or "0") in seen:
                 self._find_other_ranks(child, seen)
@@ -101,7 +101,7 @@ class _Job:
     def _awaited(self, pid: int, children: list[int]) -> list[int]:
         """The children among which the trainer is, if the process is waiting for one."""
         if children and self.handles(pid):  # it may be a trainer that runs a command, and the older ones its helpers
-            newest = max(children, key=lambda child: (int(b"".join(_stat(child)[19:20]) or 0), child))
+            newest = max(children, key=lambda child: (int(b"".join(read_stat(child)[19:20]) or 0), child))
             children = [child for child in children if _words(child)[:2] == _words(newest)[:2]]
         return children if any(self._waits_for(pid, child) for child in children) else []
 
@@ -119,13 +119,13 @@ class _Job:
         if _pipe(child, 1) not in (None, _pipe(pid, 1)) and (b"pipe" in asleep_in or b"poll" in asleep_in):
             return _is_idle(pid)
         # One that looks in on its child now and then shows only by being idle, and by leaving the handler to it.
-        if self.handles(pid) or _stat(child)[3:4] != _stat(pid)[3:4]:  # a session of its own makes a service
+        if self.handles(pid) or read_stat(child)[3:4] != read_stat(pid)[3:4]:  # a session of its own makes a service
             return False
         return any(map(self.handles, (child, *below(child, self._children)))) and _is_idle(pid)
 
 
 def _ends_with_command(words: list[str], command: list[str]) -> bool:
-    """As `uv run train.py 3` ends with `python -u train.py 3`, but for the interpreter and its options."""
+    """Whether `words` end with the command, as `uv run train.py 3` does with `python -u train.py 3`."""
     tail = list(itertools.dropwhile(lambda word: word.startswith("-"), command[1:]))
     is_script = bool(tail) and (command[0].startswith("python") or command[0] in _SHELLS)
     return bool(command) and (words[1:][-len(command) :] == command or (is_script and words[2:][-len(tail) :] == tail))
@@ -143,15 +143,10 @@ def _pipe(pid: int, fd: int) -> Optional[str]:
     return target if target.startswith("pipe:") else None
 
 
-def _stat(pid: int) -> list[bytes]:
-    """State, parent, group, session and so on; the twentieth is when it started."""
-    return read_proc(pid, "stat").rpartition(b")")[2].split()
-
-
 def _is_idle(pid: int) -> bool:
     asleep = 0
     for _ in range(_LOOKS):
-        asleep += _stat(pid)[:1] == [b"S"]
+        asleep += read_stat(pid)[:1] == [b"S"]
         time.sleep(_BETWEEN_LOOKS_S)
     return asleep > _LOOKS // 2
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from launcher.base.process import HAS_PROC, Process, all_pids, identify, is_here, read_proc
+from launcher.base.process import HAS_PROC, Process, all_pids, identify, is_here, read_proc, read_stat
 
 MARKER = "LAUNCHER_WORKER"
 CONTAINER = "LAUNCHER_CONTAINER"  # RUNTIME:NAME, on the runtime's client and in the container
@@ -36,7 +36,7 @@ class Box:
 
 
 def adopt_orphans() -> None:
-    """From now on a process that daemonises stays our descendant."""
+    """Become a subreaper, so that a process that daemonises stays our descendant."""
     if HAS_PROC:
         _LIBC.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -55,7 +55,7 @@ def of_job(box: Optional[Box] = None) -> tuple[list[int], Children]:
 
 def signal_all(job: int, number: int) -> None:
     roots, children = of_job() if HAS_PROC else ([-job], {})
-    send([pid for root in roots for pid in (root, *below(root, children))], number)
+    send(with_descendants(roots, children), number)
 
 
 def kill_survivors(worker: Process) -> None:
@@ -69,7 +69,7 @@ def kill_survivors(worker: Process) -> None:
         if not marked:
             break
         containers.update(filter(None, (variable(pid, CONTAINER) for pid in marked)))
-        send([*marked, *(other for pid in marked for other in below(pid, children))], signal.SIGKILL)
+        send(with_descendants(marked, children), signal.SIGKILL)
         time.sleep(0.02)
     for runtime, _, name in (container.partition(":") for container in containers):
         if name.startswith("launcher-"):
@@ -87,13 +87,14 @@ def kill_orphans(run_dir: str) -> None:
 def kill_inside(box: Box) -> None:
     if HAS_PROC:
         children = _children()
-        send([pid for root in _inside(box, children) for pid in (root, *below(root, children))], signal.SIGKILL)
+        send(with_descendants(_inside(box, children), children), signal.SIGKILL)
 
 
 def remove(box: Box) -> None:
-    """An engine keeps a container's variables, secrets included, for as long as it keeps the container."""
+    """Remove an engine's container, which would keep its variables, secrets included."""
     if box.is_stored:
-        command = [box.runtime, "rm", "--force", *["--time=0"] * (box.runtime == "podman"), box.name]
+        at_once = ["--time=0"] if box.runtime == "podman" else []
+        command = [box.runtime, "rm", "--force", *at_once, box.name]
         quiet = subprocess.DEVNULL
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_REMOVE_S, start_new_session=True)
@@ -114,7 +115,7 @@ def send(pids: Iterable[int], number: int) -> None:
 def _children() -> Children:
     children: Children = {}
     for pid in all_pids():
-        fields = read_proc(pid, "stat").rpartition(b")")[2].split()
+        fields = read_stat(pid)
         if fields:
             children.setdefault(int(fields[1]), []).append(pid)
     return children
@@ -124,6 +125,10 @@ def below(pid: int, children: Children) -> Iterator[int]:
     for child in children.get(pid, []):
         yield child
         yield from below(child, children)
+
+
+def with_descendants(roots: Iterable[int], children: Children) -> list[int]:
+    return [pid for root in roots for pid in (root, *below(root, children))]
 
 
 def variable(pid: int, name: str) -> Optional[str]:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Callable, Optional
 
+from launcher.base.problems import some
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
@@ -56,7 +57,7 @@ class Sync:
         self.claimed = False
 
     def begin(self) -> Optional[StoredRun]:
-        """Returns the record of whoever has completed the run, or holds it, instead."""
+        """Claim the run, restore its files and start uploading; or return the record of who completed or holds it."""
         if self._record:
             other = self._record.claim()
             if other:
@@ -105,7 +106,7 @@ class Sync:
             self._say(f"the checkpoint folder's other files were not all fetched: {error}")
 
     def _send_the_rest(self, record: RecordSync, *, completed: bool) -> None:
-        """The last save goes first: an upload of any other is given up, and not waited for."""
+        """Upload what the store lacks, the last save first: an upload of any other is given up, not waited for."""
         found = self._checkpoints.on_disk(settled=True)
         if self._sending in [None, *resume_order(found)[:1]] and self._uploader.ident:
             self._uploader.join()
@@ -122,10 +123,10 @@ class Sync:
             self._results.send_all()
         torn = [] if completed else newest_checkpoint(self._spec, self._folder)[1]
         names, odd = other_files.other_files(self._directory, {name for one in (*found, *torn) for name in one.members})
-        names = names if completed else other_files.lasting(names)
+        names = names if completed else other_files.without_drafts(names)
         if names:
             push_folder(self._store, f"{record.prefix}/{other_files.FOLDER}", self._directory, only=names)
-            self._say(f"stored {other_files.some(names)} in {self._store.uri}")
+            self._say(f"stored {some(names)} in {self._store.uri}")
         for one in torn:
             self._say(f"{one.name} was not stored: {one.why}")
         for name in odd:
@@ -160,7 +161,7 @@ class Sync:
             except OSError as error:
                 self._say(f"no heartbeat reached {self._store.uri}: {error}")
 
-    def _send_meanwhile(self, checkpoint: Checkpoint) -> None:
+    def _send_while_running(self, checkpoint: Checkpoint) -> None:
         def go_on(_: int = 0) -> None:
             if self._given_up.is_set():
                 raise Superseded
@@ -189,7 +190,7 @@ class Sync:
                 pause = min(max(_LOOK_S, 20 * (time.monotonic() - began)), _LONGEST_LOOK_S)
                 # A store that is not paced is looked at again after each, in case a newer one has come.
                 for checkpoint in unsent if self._store.pace_s else unsent[:1]:
-                    self._send_meanwhile(checkpoint)
+                    self._send_while_running(checkpoint)
                     pause = self._store.pace_s or (0.05 if len(unsent) > 1 else pause)
             except Exception as error:  # the training matters more: it goes on, and the last upload reports failure
                 self._say(f"a checkpoint was not stored in {self._store.uri}, and will be tried again: {error}")

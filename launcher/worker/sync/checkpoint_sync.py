@@ -60,13 +60,13 @@ class CheckpointSync:
         return fetched
 
     def on_disk(self, *, settled: bool) -> list[Checkpoint]:
-        """The complete ones, oldest first."""
+        """The complete checkpoints on disk, oldest first."""
         how, memory = self._spec.reporting.checkpoints or Checkpoints(), None if settled else self._memory
         found = find_checkpoints(self._directory, how.pattern, how.layout, settled=settled, memory=memory)
         return [each for each in found if each.complete]
 
     def unsent(self, found: list[Checkpoint], *, all_of_them: bool) -> list[Checkpoint]:
-        """What a resume needs comes first. What storage.keep would drop is left out."""
+        """The checkpoints to upload, first what a resume needs. What storage.keep would drop is left out."""
         found = [*resume_order(found), *(each for each in found if each.role == naming.PART)]
         if not self._spec.storage.uri:  # the run's own folder keeps only what the trainer overwrites in place
             found = [each for each in found[:1] if each.step is None and os.path.isfile(each.path)]
@@ -113,7 +113,7 @@ class CheckpointSync:
         return True
 
     def prune(self) -> None:
-        """For the end, when the last scores are in."""
+        """Delete what storage.keep does not spare. Call it at the end, when the last scores are in."""
         if keep := self._spec.storage.keep:
             going = stored_checkpoints.to_prune(self._listed(), keep, self._objective)
             if going:

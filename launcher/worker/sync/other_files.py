@@ -41,10 +41,6 @@ def restore(store: Store, prefix: str, directory: str) -> int:
     return pull_folder(store, f"{prefix}/{FOLDER}", directory, only=is_missing).files
 
 
-def lasting(names: Iterable[str]) -> list[str]:
-    """Without the drafts and locks of a writer that was stopped."""
+def without_drafts(names: Iterable[str]) -> list[str]:
+    """The names, without the drafts and locks of a writer that was stopped."""
     return [name for name in names if not naming.is_temporary(name) and not name.endswith((".lock", "-unfinished"))]
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -49,7 +49,7 @@ class RecordSync:
         self._writing = threading.Lock()
 
     def claim(self) -> Optional[StoredRun]:
-        """Returns the record of whoever has completed the run, or holds it, instead."""
+        """Claim the run and return None; or return the record of whoever has completed it or holds it."""
         store, key = self._store, self._key
         ended = [attempt.worker for attempt in self._folder.attempts(self._attempt - 1)]
         may_take = self._spec.storage.take_over
@@ -78,7 +78,7 @@ class RecordSync:
                 records.write_bytes(path, data)
 
     def take_as_completed(self) -> None:
-        """For a run that needs no claim, since no job is going to run."""
+        """Take over the newest claim without making one, since no job is going to run."""
         number = stored_runs.newest_claim(self._store, self._key, self._record.generation)
         self._record = replace(self._record, claim=max(number, 1))
         self._completed_before = True
@@ -111,7 +111,7 @@ class RecordSync:
         )
 
     def send_outputs(self) -> list[str]:
-        """Returns the patterns that matched nothing."""
+        """Upload job.outputs, and return the patterns that matched nothing."""
         root, unmatched = self._folder.path, []
         names: set[str] = set()
         for pattern in self._spec.files.outputs:
@@ -126,7 +126,7 @@ class RecordSync:
         return unmatched
 
     def _changed_files(self, metrics: dict[str, Any], *, whole: bool) -> dict[str, bytes]:
-        """A long history goes whole only when it has doubled, so that a checkpoint's cost does not grow with it."""
+        """The log, histories and curves by key. A long history goes whole only once doubled, to keep saves cheap."""
         log = read_tail(self._folder.of_attempt(self._attempt, "log"), _LOG_BYTES)
         files, in_pieces = {f"logs/{self._record.claim}.log": log.encode()}, False
         for name in HISTORIES:
@@ -145,5 +145,5 @@ class RecordSync:
         return {f"{self.prefix}/{name}": data for name, data in files.items()}
 
     def forget_sent(self) -> None:
-        """After a failed upload, which may have lost a piece."""
+        """Have the histories sent whole next time, since a failed upload may have lost a piece."""
         self._sizes.clear()

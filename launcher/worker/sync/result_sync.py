@@ -12,7 +12,7 @@ from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.metrics.collect import result_files
 
 _FOLDER = "metrics-from"
-_LARGEST_MEANWHILE = 16 << 20  # a larger one would slow every checkpoint, so it waits for the attempt's end
+_LARGEST_WHILE_RUNNING = 16 << 20  # a larger one would slow every checkpoint, so it waits for the attempt's end
 
 
 class ResultSync:
@@ -34,7 +34,7 @@ class ResultSync:
             with contextlib.suppress(OSError):  # the job may be replacing it
                 path = Path(self._folder.path, name)
                 stat = path.stat()
-                if stat.st_mtime_ns != self._sent.get(name) and stat.st_size <= _LARGEST_MEANWHILE:
+                if stat.st_mtime_ns != self._sent.get(name) and stat.st_size <= _LARGEST_WHILE_RUNNING:
                     files[f"{self._prefix}/{name}"], self._offered[name] = path.read_bytes(), stat.st_mtime_ns
         return files
 
@@ -42,12 +42,12 @@ class ResultSync:
         self._sent.update(self._offered)
 
     def send_all(self) -> None:
-        """Leaves no manifest, since the next attempt would write over what that vouches for."""
+        """Upload all result files. No manifest, since the next attempt would write over what that vouches for."""
         if files := {f"{self._prefix}/{name}": f"{self._folder.path}/{name}" for name in self._names()}:
             self._store.upload(files, lambda _: {})
 
     def _names(self) -> list[str]:
-        """Those in the run's folder, but for what is stored with the checkpoint folder or the records."""
+        """The result files in the run's folder, except those stored with the checkpoint folder or the records."""
         root, saves = Path(self._folder.path).resolve(), Path(checkpoint_dir(self._spec, self._folder)).resolve()
         paths = {Path(path).resolve() for path in result_files(self._spec.reporting, self._folder.path)}
         own = (path for path in paths if root in path.parents and {saves, root / RECORDS}.isdisjoint(path.parents))
