@@ -79,6 +79,15 @@ def publish(draft: str, path: str) -> bool:
     return True
 
 
+def read_text(path: str, errors: str = "surrogateescape") -> str:
+    """A file's text; empty if it cannot be read."""
+    try:
+        with open(path, encoding="utf-8", errors=errors) as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
 def touch(path: str) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Optional
 
+from launcher.base.records import read_text
 from launcher.hardware.facts import Gpu
 
 ROOT = ""  # where /dev and /sys are
@@ -80,8 +81,4 @@ def _properties(folder: str) -> dict[str, int]:
 
 def _read(path: str) -> str:
     """A file's text. Empty where it is missing, or is that of a card which the cgroup denies us."""
-    try:
-        with open(path, errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+    return read_text(path, errors="replace").strip()

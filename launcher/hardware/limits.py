@@ -8,6 +8,8 @@ import re
 from functools import cache
 from typing import Optional
 
+from launcher.base.records import read_text
+
 UNLIMITED = 2**60  # cgroup v1 writes "no limit" as a number just under 2**63
 
 
@@ -86,11 +88,4 @@ def _unescape(field: str) -> str:
 
 def _read(folder: str, *names: str) -> str:
     """The text of those of the files that can be read."""
-    texts = []
-    for name in names:
-        try:
-            with open(os.path.join(folder, name), encoding="utf-8", errors="surrogateescape") as file:
-                texts.append(file.read())
-        except OSError:
-            continue
-    return "\n".join(texts)
+    return "\n".join(filter(None, (read_text(os.path.join(folder, name)) for name in names)))

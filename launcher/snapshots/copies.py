@@ -49,9 +49,8 @@ class Manifest:
     def digest(self) -> str:
         files = sorted((file.path, file.digest, file.executable) for file in self.files)
         links = sorted((link.path, link.target) for link in (*self.symlinks, *self.links))
-        return hashlib.sha256(
-            json.dumps([files, links, self.owner] if self.owner else [files, links]).encode()
-        ).hexdigest()
+        parts = [files, links, self.owner] if self.owner else [files, links]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def snapshot_dir(results_dir: str, manifest: Manifest) -> str:

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Optional
 
+from launcher.base.records import read_text
 from launcher.runs.spec import RunSpec
 
 
@@ -33,10 +34,11 @@ def _search(programs: tuple[str, ...], path: Optional[str], others: tuple[str, .
 
 def _roots(path: str) -> Iterator[str]:
     """The folders that a .pth file adds: those it lists, or those of a setuptools finder that it imports."""
-    for line in _read(path).splitlines():
+    for line in read_text(path).splitlines():
         finder = re.match(r"import (__editable__\w+)", line)
         if finder:
-            mapping = re.search(r"^MAPPING\b[^=]*= *(\{.*\})$", _read(f"{os.path.dirname(path)}/{finder[1]}.py"), re.M)
+            source = read_text(f"{os.path.dirname(path)}/{finder[1]}.py")
+            mapping = re.search(r"^MAPPING\b[^=]*= *(\{.*\})$", source, re.M)
             try:
                 packages = ast.literal_eval(mapping[1]) if mapping else {}
             except (ValueError, SyntaxError):
@@ -47,11 +49,3 @@ def _roots(path: str) -> Iterator[str]:
                     yield place[: -len(ending)]
         elif line.strip() and not line.startswith(("#", "import ", "import\t")):
             yield os.path.normpath(os.path.join(os.path.dirname(path), line.rstrip()))
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            return file.read()
-    except OSError:
-        return ""

@@ -33,9 +33,8 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         function = getattr(importlib.import_module(request["module"]), request["function"])
         hints, names = typing.get_type_hints(function), inspect.signature(function).parameters
-        return {
-            "result": function(*(codec.decode(hints[name], data) for name, data in zip(names, request["arguments"])))
-        }
+        arguments = [codec.decode(hints[name], data) for name, data in zip(names, request["arguments"])]
+        return {"result": function(*arguments)}
     except Refused as refusal:
         return {"refused": refusal.problems}
     except OSError as error:

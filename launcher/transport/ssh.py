@@ -112,9 +112,8 @@ class Connection:
             line, found, _ = seen.partition(f"\n{_READY}".encode())[2].partition(b"\n")
             if found:
                 return line.decode()
-            if not select.select(
-                [self._output], [], [], None if self._prompts else max(0, deadline - time.monotonic())
-            )[0]:
+            timeout_s = None if self._prompts else max(0, deadline - time.monotonic())
+            if not select.select([self._output], [], [], timeout_s)[0]:
                 raise Unreachable(f"{self._host} did not answer within {_SILENT_LOGIN_S} s")
             data = os.read(self._output.fileno(), 1 << 16)
             if not data:

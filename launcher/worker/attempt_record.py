@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any, Optional
 
+from launcher.base import records
 from launcher.base.secrets import masked
 from launcher.runs.folder import Attempt
 from launcher.runs.states import State
@@ -14,8 +15,8 @@ from launcher.worker.log import Log
 
 
 class AttemptRecord:
-    def __init__(self, attempt: Attempt, hold: Hold, log: Log) -> None:
-        self.current, self._hold, self._log = attempt, hold, log
+    def __init__(self, attempt: Attempt, path: str, hold: Hold, log: Log) -> None:
+        self.current, self._path, self._hold, self._log = attempt, path, hold, log
         self.warnings: list[str] = []
         self._saved_at = -math.inf
 
@@ -28,7 +29,8 @@ class AttemptRecord:
         self.current = replace(self.current, **fields)
 
     def save(self) -> None:
-        self._hold.save(self.current)
+        self._hold.check()
+        records.write(self._path, self._hold.timed(self.current))
         self._saved_at = time.monotonic()
 
     def try_save(self) -> None:

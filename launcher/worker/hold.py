@@ -4,7 +4,6 @@ import os
 import time
 from dataclasses import replace
 
-from launcher.base import records
 from launcher.runs.folder import Attempt, Launch, RunFolder
 
 _CLOCK_JUMP_S = 2.0
@@ -39,10 +38,6 @@ class Hold:
         """The record with its start moved by any jump of the clock, so that its length and cost stay true."""
         started = time.time() - (time.monotonic() - self._began)
         return replace(record, started=started) if abs(started - record.started) > _CLOCK_JUMP_S else record
-
-    def save(self, record: Attempt) -> None:
-        self.check()
-        records.write(self._folder.of_attempt(record.number), self.timed(record))
 
     def close(self) -> None:
         os.close(self._fd)

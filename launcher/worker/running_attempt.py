@@ -74,7 +74,7 @@ class RunningAttempt:
     ) -> None:
         self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
         self.log, self.signals, self._hold = log, signals, hold
-        self.record = AttemptRecord(record, hold, log)
+        self.record = AttemptRecord(record, folder.of_attempt(record.number), hold, log)
         self.number, self.dir = record.number, folder.attempt_dir(record.number)
         self._sync: Optional[Sync] = None
         self._ledger = Ledger(launch.budget, record) if launch.budget else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.storage import manifests, transfer
 from launcher.storage.checkpoints.unwrapped import ADAPTER, INDEX, MODEL, SINGLE, TOKENIZER, is_weights
 from launcher.storage.manifests import Entry
-from launcher.storage.stores.common import checked, join, sha256_of
+from launcher.storage.stores.common import checked, join, sha256_of, stamp
 from launcher.storage.stores.protocol import Item, Store
 
 from .errors import Unconvertible
@@ -56,13 +56,13 @@ def check_in_place(folder: Path, wanted: Mapping[str, Entry]) -> None:
 
 
 def stamps(folder: Path) -> Stamps:
-    found = ((path, path.stat()) for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): (stat.st_size, stat.st_mtime_ns) for path, stat in found}
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return {path.relative_to(folder).as_posix(): stamp(str(path)) for path in files}
 
 
 def publish(store: Store, step: str, work: Path, fetched: Stamps, stored: Mapping[str, Item]) -> None:
     """Upload what the converter made. Until the last file is there, the step does not count as converted."""
-    made = [path for path, stamp in stamps(work).items() if fetched.get(path) != stamp]
+    made = [path for path, now in stamps(work).items() if fetched.get(path) != now]
     made = [path for path in made if path.startswith((f"{MODEL}/", f"{ADAPTER}/"))]
     single, index = f"{MODEL}/{SINGLE}", f"{MODEL}/{INDEX}"
     last = single if single in made else index

@@ -118,7 +118,7 @@ def _found_in(search: _Search, below: str) -> list[Checkpoint]:
         # Beside a framework's folders, a loose model.safetensors is the exported model, and nothing to resume from.
         found = [one for one in found if one.kind != "file" or one.step is not None or naming.says_resumable(one.name)]
     found = _grouped(search, found, beside)
-    if below.count("/") < _DEEPEST and not any(one.role == MAIN and _is_named_as_checkpoint(one.name) for one in found):
+    if below.count("/") < _DEEPEST and not any(one.role == MAIN and _is_save_name(one.name) for one in found):
         for name in beside:
             base = posixpath.basename(name)
             is_step = naming.spells_step(base) and not base.isdecimal()  # its files are no checkpoints of their own
@@ -130,7 +130,7 @@ def _found_in(search: _Search, below: str) -> list[Checkpoint]:
     return found
 
 
-def _is_named_as_checkpoint(name: str) -> bool:
+def _is_save_name(name: str) -> bool:
     folder, base = posixpath.split(name)
     in_its_place = naming.has_word(posixpath.basename(folder), "weights|checkpoints?|ckpts?")
     return in_its_place or naming.says_resumable(base) or (naming.spells_step(base) and not base.isdecimal())
@@ -148,9 +148,7 @@ def _candidate(search: _Search, name: str) -> Optional[Checkpoint]:
             return None
         step = int(match[1]) if match.lastindex and (match[1] or "").isdecimal() else None
         role = min(role, SPARE)
-    elif naming.is_companion(base) or (
-        "/" in name and not _is_named_as_checkpoint(name) and not naming.has_word(base, "best")
-    ):
+    elif naming.is_companion(base) or ("/" in name and not _is_save_name(name) and not naming.has_word(base, "best")):
         return None
 
     named = asked or step is not None or base.endswith(WEIGHTS)
@@ -219,14 +217,8 @@ def _precedence(one: Checkpoint) -> tuple[object, ...]:
     version = re.search(r"-v(\d+)\.", base)
     weights_only = base.endswith(".safetensors") or naming.has_word(base, "weights")
     is_model = naming.has_word(base, "model") or one.kind != "file"
-    return (
-        one.role,
-        weights_only,
-        not naming.says_resumable(base),
-        not is_model,
-        -int(version[1] if version else 0),
-        base,
-    )
+    newest_first = -int(version[1] if version else 0)
+    return one.role, weights_only, not naming.says_resumable(base), not is_model, newest_first, base
 
 
 def _joined(group: list[Checkpoint]) -> Checkpoint:

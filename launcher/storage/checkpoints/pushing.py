@@ -159,13 +159,11 @@ def _push(
         return equal.stored
     delete([copy.stored for copy in copies if not copy.stored.complete])
     slots = (name if number == 1 and name_of(name) == name else f"{name}@{number}" for number in itertools.count(1))
-    key = next(
-        key for key in (join(prefix, slot) for slot in slots) if key not in known and (store.uri, key) not in _busy
-    )
+    keys = (join(prefix, slot) for slot in slots)
+    key = next(key for key in keys if key not in known and (store.uri, key) not in _busy)
     slot = posixpath.basename(key)
-    going = list(
-        {one.key: one for one in (*(copy.stored for copy in sealed), *along.pruned) if one.key in known}.values()
-    )
+    outdated = (*(copy.stored for copy in sealed), *along.pruned)
+    going = list({one.key: one for one in outdated if one.key in known}.values())
 
     def seal(digests: dict[str, str]) -> dict[str, bytes]:
         require_unchanged()

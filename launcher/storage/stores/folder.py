@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Callable, Optional, TypeVar
 
-from launcher.base.records import publish
+from launcher.base.records import publish, touch
 from launcher.storage.stores.common import checked, chunks, folder_key, join, workers
 from launcher.storage.stores.protocol import Item, Progress, StoreError
 from launcher.storage.stores.retry import retrying
@@ -157,7 +157,7 @@ def _draft(path: str) -> Iterator[str]:
 
     def make() -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o666))
+        touch(draft)
 
     retrying(make, lambda error: isinstance(error, FileNotFoundError), 3)  # a delete may just have taken the folder
     try:

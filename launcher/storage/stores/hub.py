@@ -40,12 +40,7 @@ class HubStore(HubRepo):
         path = self._path(prefix)
         rows = self._try(lambda: self._tree(path, recursive=True) or self._files_among([path]))
         found = [
-            Item(
-                folder_key(row["path"][len(self._root) :].lstrip("/")),
-                row["size"],
-                row["oid"],
-                (row.get("lfs") or {}).get("oid"),
-            )
+            Item(self._key_of(row["path"]), row["size"], row["oid"], (row.get("lfs") or {}).get("oid"))
             for row in rows
             if row["type"] == "file"
         ]
@@ -149,6 +144,9 @@ class HubStore(HubRepo):
 
     def abort_uploads(self, prefix: str) -> None:
         pass  # the Hub has no call for it
+
+    def _key_of(self, path: str) -> str:
+        return folder_key(path[len(self._root) :].lstrip("/"))
 
     def _commit_once(self, added: Sequence[Addition], unwanted: Sequence[str]) -> None:
         """Add and delete files in one commit. A mark in its title tells, after a lost answer, whether it landed."""

@@ -66,9 +66,8 @@ class Metrics:
             began = time.monotonic()
             results = result_metrics(self._reporting, self._folder.path)
             self.latest.update(results)
-            if (
-                counters := counters_in_row(results)
-            ) != self._earlier_results:  # until then, they are an earlier attempt's
+            counters = counters_in_row(results)
+            if counters != self._earlier_results:  # until then, they are an earlier attempt's
                 self.first = {**counters, **{name: min(at, counters.get(name, at)) for name, at in self.first.items()}}
             self._next_files = began + max(2.0, 200 * (time.monotonic() - began))  # large files are read rarely
         return self._offset != before

@@ -89,11 +89,8 @@ class CheckpointSync:
         """Store it, write `small`, and prune. False if it changed or vanished meanwhile."""
         keep, key = self._spec.storage.keep, _ON_DISK + checkpoint.name
         after = self._with(self._listed(), [checkpoint])
-        pruned = (
-            [each for each in stored_checkpoints.to_prune(after, keep, self._objective) if each.key != key]
-            if keep
-            else []
-        )
+        going = stored_checkpoints.to_prune(after, keep, self._objective) if keep else []
+        pruned = [each for each in going if each.key != key]
         scores = {each.name: each.metrics for each in keeping.spared(after, keep or 2, self._objective) if each.metrics}
         try:
             sent = push_checkpoint(
@@ -170,6 +167,6 @@ class CheckpointSync:
     def _scored(self, stored: Stored) -> Stored:
         with self._scoring:
             value = self._scores.of(stored.name, stored.step, stored.modified_ns) if self._scores else None
-        return (
-            stored if value is None or not self._objective else replace(stored, metrics={self._objective.metric: value})
-        )
+        if value is None or not self._objective:
+            return stored
+        return replace(stored, metrics={self._objective.metric: value})

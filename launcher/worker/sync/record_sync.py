@@ -104,11 +104,9 @@ class RecordSync:
         """What to write along with a checkpoint, by key."""
         record = replace(self._record, heartbeat=time.time(), metrics=metrics)
         files = self._changed_files(metrics, whole=False)
-        return (
-            files
-            if self._completed_before or record.state != State.RUNNING
-            else {**files, f"{self.prefix}/{RECORD}": records.encoded(record)}
-        )
+        if self._completed_before or record.state != State.RUNNING:
+            return files
+        return {**files, f"{self.prefix}/{RECORD}": records.encoded(record)}
 
     def send_outputs(self) -> list[str]:
         """Upload job.outputs, and return the patterns that matched nothing."""
