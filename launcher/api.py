@@ -89,7 +89,7 @@ class Run:
     notes: tuple[str, ...] = field(compare=False)
     """What the command line would have remarked on, such as code that changed since the run completed."""
 
-    _whereabouts: ClassVar[tuple[str, Any]]  # each run's own; declared so to keep it out of asdict()
+    _project_and_handle: ClassVar[tuple[str, Any]]  # each run's own; declared so to keep it out of asdict()
 
     def wait(self, timeout: float | None = None) -> "Run":
         return wait(self, timeout)[0]
@@ -219,14 +219,14 @@ def _ask_about(given: Run | Iterable[Run], question: str, argument: object) -> R
     chosen = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(run, Run) for run in chosen):
         raise Refused(Problem(question, "takes what launch() or runs() returns. For a name, pass runs(NAME)."))
-    if unborn := [run for run in chosen if run._whereabouts[1] is None]:
-        raise Refused(*(Problem(run.id, "was only planned. Start it with launch().") for run in unborn))
+    if only_planned := [run for run in chosen if run._project_and_handle[1] is None]:
+        raise Refused(*(Problem(run.id, "was only planned. Start it with launch().") for run in only_planned))
     by_project = defaultdict(list)
     for index, run in enumerate(chosen):
-        by_project[run._whereabouts[0]].append(index)
+        by_project[run._project_and_handle[0]].append(index)
     answers: dict[int, Run] = {}
     for project, indices in by_project.items():
-        handles = [chosen[index]._whereabouts[1] for index in indices]
+        handles = [chosen[index]._project_and_handle[1] for index in indices]
         answers.update(zip(indices, _ask(project, question, handles, argument), strict=True))
     return Runs(answers[index] for index in range(len(chosen)))
 
@@ -252,7 +252,7 @@ def _run(answer: dict[str, Any], project: str) -> Run:
     values: dict[str, Any] = {each.name: answer[each.name] for each in fields(Run)}
     values.update({name: tuple(value) for name, value in values.items() if isinstance(value, list)})
     run = Run(**values)
-    object.__setattr__(run, "_whereabouts", (project, answer["handle"]))
+    object.__setattr__(run, "_project_and_handle", (project, answer["handle"]))
     return run
 
 

@@ -1,1 +1,1 @@
-"""Compare runs: a table of their results, and the forms it is exported in."""
+"""Compare runs' results, fit data mixtures to them, and lay out reports."""

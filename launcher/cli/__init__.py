@@ -1,1 +1,1 @@
-"""The command line: one module a command, and all printing."""
+"""The command line: its commands, and all printing."""

@@ -23,7 +23,7 @@ _CALLER = os.getppid()
 
 
 class _TimedOut(Exception):
-    """Not TimeoutError, which a network can raise too."""
+    """A wait has passed its deadline. Not TimeoutError, which a network can raise too."""
 
 
 def main() -> None:
@@ -92,7 +92,7 @@ def _follow(runs: list[RunStatus], deadline: float | None = None) -> None:
 
 
 def _answer(run: RunStatus, decision: Decision | None = None, notes: Sequence[str] = (), exists: bool = True) -> Json:
-    """The handle is what a later call needs to find the run again."""
+    """A run as JSON for the API, with the handle by which a later call finds it again."""
     handle = run if run.elsewhere else {key: getattr(run, key) for key in ("id", "results_dir", "state", "tunnel")}
     action, own = (decision.action, decision.notes) if decision else (None, ())
     return {**as_json(run), "action": action, "notes": [*own, *notes], "handle": handle if exists else None}

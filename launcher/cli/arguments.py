@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def split_command(argv: list[str]) -> tuple[str, list[str]]:
-    """Flags may stand before the command."""
+    """The command's name and the other arguments. Flags may stand before the command."""
     for index, word in enumerate(argv):
         if not word.startswith("-") and not (index and argv[index - 1] in _FLAGS_WITH_VALUES):
             if word == "help":
@@ -57,8 +57,8 @@ def split_command(argv: list[str]) -> tuple[str, list[str]]:
 
 
 def command_module(command: str) -> ModuleType:
-    """It has `main(argv)` and `make_parser()`; one with ACTIONS also takes `make_parser(action)`."""
-    return importlib.import_module(f"launcher.cli.commands.{command}{'_' * keyword.iskeyword(command)}")
+    """Import a command's module, which has `main(argv)` and `make_parser()`, or `make_parser(action)` with ACTIONS."""
+    return importlib.import_module(f"launcher.cli.commands.{command}{'_' if keyword.iskeyword(command) else ''}")
 
 
 def command_parser(command: str) -> Parser:

@@ -28,7 +28,7 @@ def finish(runs: list[RunStatus], flags: argparse.Namespace) -> int:
 
 
 def latest(runs: Iterable[RunStatus]) -> list[RunStatus]:
-    """Each run once, where it first stands and as it last does."""
+    """Each run once, in the order of first appearance and with its last status."""
     return list({(run.tunnel, run.results_dir, run.id): run for run in runs}.values())
 
 

@@ -66,7 +66,7 @@ class Assembler:
         self._declared: dict[tuple[int, int, str], tuple[Any, Tree, list[Setting]]] = {}
 
     def assemble(self, settings: Sequence[Setting], problems: list[Problem]) -> Assembled:
-        """Raises Refused only if the groups cannot be composed."""
+        """Put together one point's config. Raises Refused only if the groups cannot be composed."""
         params = [setting for setting in settings if setting.keys[:2] == PARAMS]
         others = [setting for setting in settings if setting.keys[:2] != PARAMS]
         base, tree, is_default = self._apart_from_params(others, problems)
@@ -89,7 +89,10 @@ class Assembler:
         return Assembled(tree, job_name, script_config, given, is_default, notes, source, params, undeclared, unquoted)
 
     def _apart_from_params(self, settings: list[Setting], problems: list[Problem]) -> tuple[Base, Tree, bool]:
-        """With whether the mixture is the job's default. The points of a sweep share their settings, so ids serve."""
+        """Apply the settings outside the params, and say whether the mixture is the job's default.
+
+        Results are cached by id, as the points of a sweep share their settings.
+        """
         if (key := tuple(map(id, settings))) in self._edited:
             return self._edited[key][0]
         is_group, known = self.composition.loader.is_group, len(problems)

@@ -19,7 +19,7 @@ _NAMES[bool] = "true, false"
 
 
 def check(schema: type[T], data: Any, key: str, problems: list[Problem]) -> T:
-    """A wrong value is reported and left at its default, so that checking can go on."""
+    """Convert data to the schema. A wrong value is reported and left at its default, so that checking can go on."""
     value = _convert(schema, {} if data is None else data, key, problems)
     return schema() if value is _WRONG else cast(T, value)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.problems import Problem
+from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.check import check
-from launcher.config.values import mask
 from launcher.runs.spec import Source
 from launcher.transport import git
 
@@ -17,7 +17,7 @@ _CREDENTIALS = re.compile(r"https?://[^/]*@|[^/]*://[^/@]*:[^/]*@|[^/@:]+:[^/@]*
 
 
 def fetch_source(given: Any, project: Path) -> tuple[Source | None, list[Problem]]:
-    """What is wrong with the shape of `given` is left to the schema."""
+    """Pin job.source to a commit and check it out. What is wrong with the shape of `given` is left to the schema."""
     wrong: list[Problem] = []
     source = check(schema.Source, given, "job.source", wrong)
     url, revision = (source.url or "").rstrip("/"), source.revision
@@ -47,7 +47,7 @@ def _mistake(url: str) -> str | None:
     forms = "Give a git URL, hf://owner/repo or a repository's folder."
     if not url:
         return f"is not set. {forms}"
-    if _CREDENTIALS.match(url) or mask(url) != url:
+    if _CREDENTIALS.match(url) or masked(url) != url:
         return "holds credentials. Remove them; export HF_TOKEN for the Hub, or use an ssh key or a credential helper."
     scheme, is_url, _ = url.partition("://")
     if url.startswith("hf://buckets/"):

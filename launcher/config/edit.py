@@ -10,7 +10,7 @@ _REPLACED_WHOLE = ("mixture", "weights")
 
 
 def apply(tree: Tree, setting: Setting, *, strict: bool = False, beside: bool = False) -> Tree:
-    """With `strict`, a new key needs a `+`.
+    """The tree with one setting applied. With `strict`, a new key needs a `+`.
 
     With `beside`, `a.b=1` after `a=x` keeps both: on a Hydra app's command line, `a=x` chooses a group.
     """
@@ -51,7 +51,7 @@ def _edit(node: Any, rest: tuple[str, ...], at: Keys, setting: Setting, strict: 
 
 
 def _next_key(node: Tree, rest: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-    """A key that exists may hold dots itself."""
+    """Split off the next key from `rest`. A key that exists may hold dots itself."""
     for length in range(len(rest), 1, -1):
         if (key := ".".join(rest[:length])) in node:
             return key, rest[length:]

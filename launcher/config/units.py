@@ -39,7 +39,7 @@ def duration_text(count: float) -> str:
 
 
 def size_bytes(text: str) -> int:
-    """Units are powers of 1024 however they are spelled, as in Slurm and on a GPU's box."""
+    """Read a size. Units are powers of 1024 however they are spelled, as in Slurm and on a GPU's box."""
     word = text.strip().upper()
     if re.fullmatch(_NUMBER, word):
         raise ValueError(f"{text} has no unit. Write {word}G or {word}M.")

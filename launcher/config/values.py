@@ -1,18 +1,18 @@
 """Config as plain dicts and lists. Trees share their unchanged parts, so nothing here modifies one."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.base.secrets import secret_values
+from launcher.base.secrets import masked
 
 Tree = dict[str, Any]
 Keys = tuple[str | int, ...]
 
 MISSING = "???"
 MAX_DEPTH = 50
+mask = masked
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
@@ -25,12 +25,12 @@ class Spelled:
 
     @property
     def may_be_version(self) -> bool:
-        """1e-3 loses nothing by becoming 0.001, but 1.10 may by becoming 1.1."""
+        """Whether the spelling may matter: 1e-3 loses nothing by becoming 0.001, but 1.10 may by becoming 1.1."""
         return re.fullmatch(r"\d+\.\d+0", self.text) is not None
 
     @property
     def may_be_count(self) -> bool:
-        """1e5 or 2.5e5, which parsers of both whole numbers and floats take in digits. 1.0e5 asks for a float."""
+        """Whether it is like 1e5 or 2.5e5, which int and float parsers both take in digits. 1.0e5 asks for a float."""
         is_whole = isinstance(self.value, float) and self.value.is_integer() and abs(self.value) < 1e16
         return is_whole and re.search(r"(?<!\.0)[eE]", self.text) is not None
 
@@ -67,14 +67,8 @@ def as_text(value: Any) -> str:
 def shown(value: Any) -> str:
     """A value for a message."""
     text = repr(str(value)) if isinstance(value, str) else as_text(value)
-    text = mask(text)  # before cutting, which could leave half a secret
+    text = masked(text)  # before cutting, which could leave half a secret
     return text if len(text) <= 80 else text[:77] + "..."
-
-
-def mask(text: str) -> str:
-    for secret in sorted(secret_values(os.environ).values(), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
 
 
 def dotted(keys: Sequence[str | int]) -> str:
@@ -96,10 +90,17 @@ def flattened(tree: Tree) -> list[tuple[str, Any]]:
 
 
 def merge(under: Any, over: Any) -> Any:
-    """Maps merge and everything else is replaced, as in Hydra."""
+    """Merge `over` into `under`. Maps merge and everything else is replaced, as in Hydra."""
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return over
     return {**under, **{key: merge(under.get(key), value) for key, value in over.items()}}
+
+
+def below(node: Any, keys: Sequence[str]) -> Any:
+    """The value that `keys` lead to through maps, or None."""
+    for key in keys:
+        node = node.get(key) if isinstance(node, dict) else None
+    return node
 
 
 def section(tree: Tree, name: str) -> Tree:

@@ -19,7 +19,7 @@ _OF_THE_SWEEP = re.compile(r"[+~]*hydra\.(mode|sweeper)[.=]")
 
 
 def describe_app(task: Any) -> App:
-    """A notebook or a test runner must not be run again, so there the task function is pickled."""
+    """Work out how a job gets the task function. It is pickled in a notebook or a test, which must not run again."""
     main, name = sys.modules["__main__"], name_of(task)
     path = [os.path.abspath(entry) for entry in sys.path]
     callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
@@ -41,7 +41,7 @@ def _without_overrides() -> list[str]:
 
 
 def _for_one_job(app: App, config: DictConfig) -> App:
-    """Lightning starts its other ranks from `sys.argv`, which must run this job and not the sweep."""
+    """The app with an argv that runs this job and not the sweep, since Lightning starts its other ranks from it."""
     overrides, number = config.hydra.overrides, config.hydra.job.num
     written = cast(dict[str, list[str]], OmegaConf.to_container(overrides))
     settings = [text for text in written["hydra"] if not _OF_THE_SWEEP.match(text)]
@@ -57,7 +57,7 @@ def job_config(context: HydraContext, config: DictConfig, overrides: list[str], 
 
 
 def request(app: App, task: Any, context: HydraContext, config: DictConfig) -> bytes:
-    """Two pickles: the second can be read only once the first has been acted on."""
+    """A job's request, as two pickles: the second can be read only once the first has been acted on."""
     app, state = _for_one_job(app, config), Singleton.get_state()
     if app.runs_again:  # and so makes its own
         task, state = None, {**state, "omegaconf_resolvers": {}}

@@ -34,7 +34,8 @@ class Job:
             sent.seek(0)
             files = [sent.fileno(), self._reply.fileno()]
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            flags += ["-u"] * getattr(sys.__stdout__, "write_through", False)
+            if getattr(sys.__stdout__, "write_through", False):
+                flags.append("-u")
             command = [sys.executable, *flags, "-c", _START.format(_ROOT, "job_process"), *map(str, files)]
             orders = json.dumps([lease.seats, lease.gates, theirs.fileno(), files, command])
             self._keeper = subprocess.Popen(
@@ -47,7 +48,7 @@ class Job:
         self._identity = identify(self._keeper.pid)
 
     def fileno(self) -> int:
-        """Readable once the job has ended."""
+        """A descriptor that is readable once the job has ended."""
         return self._line.fileno()
 
     def interrupt(self) -> None:

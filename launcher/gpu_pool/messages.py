@@ -40,7 +40,7 @@ def name_of(task: Any) -> tuple[str, str] | None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """For two sides that have run the same `__main__`: a copy of one of its classes would not equal the class."""
+    """Pickles what `__main__` defines by name. Both sides have run it, and a copy of a class would not equal it."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
@@ -59,7 +59,7 @@ def dumps(value: Any, app: App) -> bytes:
 
 
 def pack_result(result: JobReturn, app: App) -> bytes:
-    """The value is pickled apart from the rest, so that one that cannot travel still leaves a full result."""
+    """Pickle a job's result. Its value goes apart, so that one that cannot travel still leaves a full result."""
     value, result.return_value = result._return_value, None
     failed = result.status == JobStatus.FAILED
     trace = "".join(traceback.format_exception(value)) if failed else ""

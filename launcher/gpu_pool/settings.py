@@ -22,7 +22,7 @@ class Demand:
 
 
 def read_settings(given: Mapping[str, Any]) -> Demand:
-    """Raises Refused."""
+    """Check the keys, and return what each job asks of the pool. Raises Refused."""
     problems = list(_malformed(given))
     devices = _devices(given.get("devices"), problems)
     gpus = min(1, len(devices)) if given.get("gpus_per_job") is None else given["gpus_per_job"]

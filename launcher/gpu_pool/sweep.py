@@ -83,7 +83,7 @@ def _placer() -> Iterator[Placer]:
 
 @contextlib.contextmanager
 def _running() -> Iterator[selectors.BaseSelector]:
-    """However the sweep ends, its jobs end too. A second Ctrl-C cuts their grace short."""
+    """A selector of running jobs, which are ended however the sweep ends. A second Ctrl-C cuts their grace short."""
     with selectors.DefaultSelector() as running:
         try:
             yield running

@@ -120,7 +120,7 @@ def is_excluded(key: str, exclude: Sequence[str]) -> bool:
 
 
 def excluded_keys(report: Report, names: Iterable[str]) -> list[str]:
-    """Whole keys; a bare name is a param."""
+    """Check job.identity.exclude, and return its whole keys. A bare name is a param."""
     keys = [name if name.startswith(("job.", "hardware.")) else f"job.params.{name}" for name in names]
     for key in keys:
         if key != "hardware.gpus" and split_key(key)[:2] not in [("job", part) for part in (*COMMAND_KEYS, "params")]:
@@ -129,7 +129,7 @@ def excluded_keys(report: Report, names: Iterable[str]) -> list[str]:
 
 
 def included(report: Report, resolver: Resolver, keys: Iterable[str]) -> Tree:
-    """A group counts as the name of its chosen option."""
+    """The values of the keys in job.identity.include. A group counts as the name of its chosen option."""
     values = {}
     for key in keys:
         try:
@@ -139,7 +139,7 @@ def included(report: Report, resolver: Resolver, keys: Iterable[str]) -> Tree:
     return values
 
 
-class Contents:
+class FileDigests:
     """Digests of files, each read once for the sweep."""
 
     def __init__(self, project: Path) -> None:
@@ -156,7 +156,7 @@ class Contents:
         return digests
 
     def listed(self, report: Report, patterns: Iterable[tuple[str, str]]) -> dict[str, str]:
-        """identity.files, each pattern as written and translated."""
+        """The digests of job.identity.files, from each pattern as written and as translated."""
         digests = {}
         for written, pattern in patterns:
             names = sorted(glob.glob(pattern, root_dir=self._project, recursive=True)) or [pattern]

@@ -13,9 +13,9 @@ from launcher.config.hydra import app as hydra_app
 from launcher.config.hydra.app import App, Composed
 from launcher.config.values import Tree, flattened, plain
 from launcher.plan.identity import SMALL_BYTES, is_excluded, read_digest
-from launcher.plan.paths import ALL_CONFIG_SUFFIXES, CONFIG_SUFFIXES
+from launcher.plan.paths import ALL_CONFIG_SUFFIXES, CONFIG_SUFFIXES, NamedFiles
 from launcher.plan.report import Report
-from launcher.plan.templates import Frame
+from launcher.plan.templates import Template
 from launcher.runs.spec import Program
 from launcher.snapshots.copies import digest_of
 from launcher.worker.command.arguments import leaves
@@ -25,7 +25,6 @@ INCLUDE_WORDS = r"(?<![a-z])(?:bases?|extends?|includes?|inherits?|imports?|pare
 # Such a key, and its value: a list in brackets, or else the rest of the line and the items below it.
 _INCLUDE = re.compile(INCLUDE_WORDS + r"""\w*["']?[ \t]*[:= ][ \t]*([\[(][^\])]*|.*(?:\n[ \t]*- .*)*)""", re.I)
 _FILE = re.compile(rf"(?<![\w./-])[\w./-]+(?:{'|'.join(map(re.escape, ALL_CONFIG_SUFFIXES))})\b")
-_Named = tuple[tuple[str, str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -44,26 +43,28 @@ class Includes:
         self._found: dict[object, Included] = {}
         self._names: dict[str, list[str]] = {}
 
-    def find(self, report: Report, frame: Frame, program: Program, named: _Named, config: ScriptConfig) -> Included:
-        """`named` are the config files that params and arguments name: key, as written, and on the host."""
+    def find(
+        self, report: Report, template: Template, program: Program, named: NamedFiles, config: ScriptConfig
+    ) -> Included:
+        """The config that the run includes. `named` are the config files that its params and arguments name."""
         found = _NOTHING
         if named:
-            if (key := (named, config.files, frame.workdir, *frame.exclude)) not in self._found:
-                self._found[key] = self._files(named, config.files, frame)
+            if (key := (named, config.files, template.workdir, *template.exclude)) not in self._found:
+                self._found[key] = self._files(named, config.files, template)
             found = self._found[key]
-        composed = self.composed(frame, program, config)
+        composed = self.composed(template, program, config)
         if composed is None:
             return found
         if composed.failure:
             fix = "To make an edit to its files a new run, list them in job.identity.files."
             report.notes.append(f"the job's Hydra config could not be composed ({composed.failure}). {fix}")
             return found
-        own = self._groups(composed, frame, program, config)
+        own = self._groups(composed, template, program, config)
         return Included({**found.digests, **own.digests}, {**found.files, **own.files}) if found.digests else own
 
-    def composed(self, frame: Frame, program: Program, config: ScriptConfig) -> Composed | None:
+    def composed(self, template: Template, program: Program, config: ScriptConfig) -> Composed | None:
         """A Hydra app's config with this run's group choices, before its other overrides. None for other jobs."""
-        app = self._app(frame, program)
+        app = self._app(template, program)
         if app is None:
             return None
         words = list(program.args)
@@ -79,28 +80,28 @@ class Includes:
             self._composed[key] = hydra_app.compose_app(app, choices, primary)
         return self._composed[key]
 
-    def _app(self, frame: Frame, program: Program) -> App | None:
+    def _app(self, template: Template, program: Program) -> App | None:
         if program.pass_params == "hydra":
             if not ("defaults" in program.params and program.config_files):
                 return None
-            folder = os.path.dirname(frame.paths.behind(program.config_files[0]))
+            folder = os.path.dirname(template.paths.behind(program.config_files[0]))
             if folder not in self._apps:
                 self._apps[folder] = hydra_app.app_in([folder], "config")
             return self._apps[folder]
         flags = hydra_app.config_flags(program.target + program.args) if program.args or program.target[1:] else {}
-        if (key := (program.target, frame.workdir, *flags.items())) not in self._apps:
-            apps = (hydra_app.declared_app(script, flags, frame.workdir) for script in _scripts(frame, program))
+        if (key := (program.target, template.workdir, *flags.items())) not in self._apps:
+            apps = (hydra_app.declared_app(script, flags, template.workdir) for script in _scripts(template, program))
             self._apps[key] = next(filter(None, apps), None)
         return self._apps[key]
 
-    def _groups(self, composed: Composed, frame: Frame, program: Program, config: ScriptConfig) -> Included:
+    def _groups(self, composed: Composed, template: Template, program: Program, config: ScriptConfig) -> Included:
         """What counts of a composed config: the values that neither the params hold nor an override replaces."""
         given = {"hydra": program.overrides, "overrides": program.params}.get(program.pass_params, {})
         replaced = (
             *(key for key, _ in leaves(given)),
             *(word.partition("=")[0] for word in program.args if "=" in word),
         )
-        if (key := (id(composed), replaced, *frame.exclude)) not in self._found:
+        if (key := (id(composed), replaced, *template.exclude)) not in self._found:
             held: Tree = dict(flattened(plain(config.params))) if program.pass_params == "hydra" else {}
             overridden = {name.lstrip("+~") for name in replaced}
             values = sorted(
@@ -108,27 +109,27 @@ class Includes:
                 for name, value in flattened(composed.config)
                 if name not in overridden
                 and not (name in held and held[name] == value)
-                and not is_excluded(f"job.params.{name}", frame.exclude)
+                and not is_excluded(f"job.params.{name}", template.exclude)
             )
             digest = hashlib.sha256(ascii(values).encode()).hexdigest()
             self._found[key] = Included({"hydra": digest}, self._recorded(composed.files)) if values else _NOTHING
         return self._found[key]
 
-    def _files(self, named: _Named, script_configs: Sequence[str], frame: Frame) -> Included:
+    def _files(self, named: NamedFiles, script_configs: Sequence[str], template: Template) -> Included:
         paths: dict[str, str] = {}  # to the name that counts; empty for a file that `files` of the identity holds
         for key, written, path in named:
-            if is_excluded(key, frame.exclude):
+            if is_excluded(key, template.exclude):
                 continue
             beside = map(os.path.dirname, script_configs) if re.search(INCLUDE_WORDS, key, re.I) else ()
-            if found := _first(path, [frame.workdir]):
+            if found := _first(path, [template.workdir]):
                 paths.setdefault(found, "" if not key or written.endswith(CONFIG_SUFFIXES) else written)
             elif found := _first(path, list(beside)):
                 paths.setdefault(found, written)
         waiting = list(paths.items())
         for path, chain in waiting:
             for name in self._included_by(path):
-                found = _first(name, [os.path.dirname(path), frame.workdir])
-                if found and found not in paths and not frame.paths.is_unchecked("", name, found):
+                found = _first(name, [os.path.dirname(path), template.workdir])
+                if found and found not in paths and not template.paths.is_unchecked("", name, found):
                     paths[found] = f"{chain or os.path.basename(path)} > {name}"
                     waiting.append((found, paths[found]))
         counted = {path: name for path, name in paths.items() if name}
@@ -160,12 +161,12 @@ def _first(name: str, folders: Sequence[str]) -> str | None:
     return next((path for path in readable if os.path.getsize(path) <= SMALL_BYTES), None)
 
 
-def _scripts(frame: Frame, program: Program) -> Iterator[str]:
+def _scripts(template: Template, program: Program) -> Iterator[str]:
     """The Python files that the program may start."""
     words = ("-m", *program.target) if program.kind == "module" else program.target
     for before, word in zip(("", *words), words, strict=False):
         if before == "-m":
-            stems = (os.path.join(frame.workdir, root, word.replace(".", "/")) for root in ("", "src"))
+            stems = (os.path.join(template.workdir, root, word.replace(".", "/")) for root in ("", "src"))
             yield from (stem + ending for stem in stems for ending in (".py", "/__main__.py"))
         elif word.endswith(".py"):
-            yield os.path.join(frame.workdir, frame.paths.behind(word))
+            yield os.path.join(template.workdir, template.paths.behind(word))

@@ -18,6 +18,7 @@ from launcher.runs.spec import Mount
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
 ALL_CONFIG_SUFFIXES = (*CONFIG_SUFFIXES, ".gin", ".ini", ".cfg", ".conf", ".jsonnet", ".libsonnet")
+NamedFiles = tuple[tuple[str, str, str], ...]  # config files: the key, the path as written, and on the host
 _ASSIGNED = re.compile(r"([-+]{0,2}[\w.-]+=)(.*)")
 # A file that the job writes must not count in the identity, or the run would change its own hash.
 _OUTPUT = re.compile(r"(?<![a-z])(out(put|file)?|save|dump|log(file)?|result|report|metric|summary)s?(?![a-z])", re.I)
@@ -31,7 +32,7 @@ _LONG_TEXT, _MANY_ITEMS = 2000, 50  # from here on, the command line's length is
 def build_mounts(
     report: Report, entries: Sequence[tuple[str, str]], home: str, base: str, runtime: str | None
 ) -> tuple[Mount, ...]:
-    """A relative source starts at `base`. With a container runtime, the mounts are its binds."""
+    """Check and parse the mounts. A relative source starts at `base`. With a container runtime, they are its binds."""
     mounts: dict[str, Mount] = {}
     for key, text in entries:
         parts = text.split(":")
@@ -80,11 +81,11 @@ class Paths:
     is_contained: bool = False
 
     def translate(self, path: str) -> str:
-        """As the job sees it. In a container the mounts are binds, and so change nothing."""
+        """The path as the job sees it. In a container the mounts are binds, and so change nothing."""
         return expand_home(path, self.home) if self.is_contained else self.host(path)
 
     def is_on_host(self, path: str) -> bool:
-        """False for an absolute path, as the job sees it, that can only be the image's own."""
+        """Whether a path, as the job sees it, is on the host. One that can only be the image's own is not."""
         if not self.is_contained:
             return True
         normal = _normal(path)
@@ -102,7 +103,7 @@ class Paths:
         return _normal(f"{mount.target}/{normal[len(mount.source) :]}") if mount else None
 
     def host(self, path: str) -> str:
-        """As the executing machine sees it."""
+        """The path as the executing machine sees it."""
         path = expand_home(path, self.home)
         if not self.mounts or not path.startswith("/"):
             return path
@@ -111,7 +112,7 @@ class Paths:
         if not under:
             return path
         mount = max(under, key=lambda each: len(each.target))
-        return (mount.source.rstrip("/") + normal[len(mount.target) :] + "/" * path.endswith("/")) or "/"
+        return (mount.source.rstrip("/") + normal[len(mount.target) :] + ("/" if path.endswith("/") else "")) or "/"
 
     def is_unchecked(self, key: str, *paths: str) -> bool:
         names = (key, key.removeprefix("job.params."))
@@ -128,14 +129,14 @@ class Paths:
 class Scan:
     """One pass over params or arguments: translates the paths, and notes what must exist and what counts as config."""
 
-    def __init__(self, paths: Paths, *, keep_versions: bool = False, uneventful: Tree | None = None) -> None:
+    def __init__(self, paths: Paths, *, keep_versions: bool = False, clean_maps: Tree | None = None) -> None:
         # By key, the maps in which an earlier run's scan found nothing. Most runs share most maps.
-        self.uneventful = {} if uneventful is None else uneventful
+        self.clean_maps = {} if clean_maps is None else clean_maps
         self.paths, self.keep_versions = paths, keep_versions
         self.needs: list[Need] = []
         self.config_files: list[tuple[str, str, str]] = []  # key, as written, on the host
-        self.strays: list[tuple[str, str]] = []  # key and path, where a container would not see the host's
-        self.unusual: list[tuple[str, str]] = []  # key and text, where that is not all printable
+        self.unmounted: list[tuple[str, str]] = []  # key and path, where a container would not see the host's
+        self.unprintable: list[tuple[str, str]] = []  # key and text, where that is not all printable
         self.changed: dict[str, Any] = {}  # key to value, where a path was translated or holds `${run:...}`
         self.has_versions = False  # numbers that reach the job as they were typed
         self.tokens: list[str] = []  # the keys of what looks like a credential
@@ -166,7 +167,7 @@ class Scan:
             return node
         self.large += len(node) > _LONG_TEXT
         if not node.isprintable():
-            self.unusual.append((key, node))
+            self.unprintable.append((key, node))
         text = self.text(str(node), key, key.rpartition(".")[2])
         if text != node or "${run:" in text:
             self.changed[key] = text
@@ -174,25 +175,25 @@ class Scan:
         return text
 
     def _map(self, node: Tree, key: str) -> Tree:
-        if id(self.uneventful.get(key)) == id(node):
+        if id(self.clean_maps.get(key)) == id(node):
             return node
         result, findings = node, self._findings()
         for name, item in node.items():
             if type(name) is str and not name.isprintable():
-                self.unusual.append((f"{key}.{name}", name))
-            if type(item) not in _INERT and (changed := self.value(item, f"{key}.{name}")) is not item:
+                self.unprintable.append((f"{key}.{name}", name))
+            if type(item) not in _NEVER_PATHS and (changed := self.value(item, f"{key}.{name}")) is not item:
                 result = node.copy() if result is node else result
                 result[name] = changed
         if result is node and findings == self._findings():
-            self.uneventful[key] = node
+            self.clean_maps[key] = node
         return result
 
     def _findings(self) -> int:
-        paths = len(self.needs) + len(self.config_files) + len(self.changed) + len(self.strays)
-        return paths + len(self.unusual) + len(self.tokens) + self.large
+        paths = len(self.needs) + len(self.config_files) + len(self.changed) + len(self.unmounted)
+        return paths + len(self.unprintable) + len(self.tokens) + self.large
 
     def words(self, words: Sequence[tuple[str, str]]) -> tuple[str, ...]:
-        """Arguments, each with its key. A path may follow an `=`."""
+        """Scan arguments, each given with its key, and return them translated. A path may follow an `=`."""
         result, flag = [], ""
         for key, word in words:
             assigned = _ASSIGNED.fullmatch(word)
@@ -229,10 +230,10 @@ class Scan:
             if not is_open:
                 self.needs.append(Need(kind, key, path, None if path == text else text))
         elif not (is_open and any(mount.target.startswith(fixed) for mount in self.paths.mounts)):
-            self.strays.append((key, _normal(seen)))
+            self.unmounted.append((key, _normal(seen)))
 
 
-_INERT = frozenset({int, float, bool, type(None)})
+_NEVER_PATHS = frozenset({int, float, bool, type(None)})
 
 
 def _is_created(name: str, key: str) -> bool:

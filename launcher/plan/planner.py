@@ -21,7 +21,7 @@ from launcher.plan.checks.app_keys import check_keys
 from launcher.plan.checks.secrets import LITERAL_TOKEN, refuse_secrets
 from launcher.plan.included import Includes
 from launcher.plan.paths import Scan, is_below
-from launcher.plan.points import safe
+from launcher.plan.points import safe_label
 from launcher.plan.report import Report, Shared
 from launcher.plan.resolution import Located, Resolution, Resolved, chosen
 from launcher.plan.sections.config_file import ConfigFiles
@@ -31,8 +31,7 @@ from launcher.plan.sections.requirements import may_be_installed
 from launcher.plan.sections.storage import check_input_names
 from launcher.plan.sections.tuning import build_tune, tuned_params
 from launcher.plan.sites import Look, Sites
-from launcher.plan.templates import Frame, Frames
-from launcher.runs.needs import Need
+from launcher.plan.templates import Template, Templates
 from launcher.runs.spec import Program, RunSpec, Tune
 from launcher.worker.command.arguments import CONFIG
 
@@ -61,31 +60,31 @@ class Planner:
         self._config_files = ConfigFiles()
         self._secrets = secret_values(os.environ)
         self._sites = Sites(composition, look, self._secrets)
-        self._frames = Frames(self._sites, self._secrets)
-        self._resolution = Resolution(self._sites, self._frames)
+        self._templates = Templates(self._sites, self._secrets)
+        self._resolution = Resolution(self._sites, self._templates)
 
     @property
     def halt_after(self) -> int | None:
-        return self._frames.halt_after
+        return self._templates.halt_after
 
     def plan(self, settings: Sequence[Setting], point: Tree, label: str, report: Report) -> RunSpec:
-        """Always gives a spec, so that the run's other checks can go ahead; it is sound if nothing was reported."""
+        """Plan one point. Even a broken one gets a spec, so that the run's other checks can go ahead."""
         assembled = self.assembler.assemble(settings, report.problems)
         report.notes += assembled.notes
         located = self._resolution.locate(report, assembled.tree)
         resolved = self._resolution.resolve(report, assembled, located)
-        frame = self._frame(report, assembled, located, resolved)
-        program, scan = self._program(report, frame, assembled, section(resolved.job, "params"))
-        identified = self._identify(report, assembled, resolved, frame, program, scan)
-        self._check_secrets(report, resolved, (*frame.arguments.tokens, *scan.tokens))
-        tune = self._tune(report, assembled, resolved, frame.spec)
+        template = self._template(report, assembled, located, resolved)
+        program, scan = self._program(report, template, assembled, section(resolved.job, "params"))
+        identified = self._identify(report, assembled, resolved, template, program, scan)
+        self._check_secrets(report, resolved, (*template.arguments.tokens, *scan.tokens))
+        tune = self._tune(report, assembled, resolved, template.spec)
         if "budget" in point:
             report.refuse("budget", "is for the whole sweep, so it cannot be swept. Give one amount.")
-        name, run_name = self._place(report, resolved, frame, scan)
+        name, run_name = self._place(report, resolved, template, scan)
         spec = altered(
-            frame.spec,
+            template.spec,
             name=name,
-            label=label or safe(assembled.job_name) or "run",
+            label=label or safe_label(assembled.job_name) or "run",
             hash=identified.hash,
             earlier_hash=identified.earlier_hash,
             included_files=identified.included_files,
@@ -100,43 +99,44 @@ class Planner:
         )
         return self._sites[located.site_key].target.named(spec)
 
-    def _frame(self, report: Report, assembled: Assembled, located: Located, resolved: Resolved) -> Frame:
+    def _template(self, report: Report, assembled: Assembled, located: Located, resolved: Resolved) -> Template:
         common, resolver, storage = resolved.common, resolved.resolver, chosen(located.written, "storage")
-        frame = self._shared(self._frames.build, report, common, located.site_key, storage, assembled.source)
+        template = self._shared(self._templates.build, report, common, located.site_key, storage, assembled.source)
         if common.get("mixture") and not (resolver.mixture_users or assembled.mixture_is_default or resolver.problems):
             fix = "Use ${mixture.weights} or ${mixture:blend} in job.params or job.args, or choose no mixture."
             report.refuse("mixture", f"the job {assembled.job_name} never refers to it, so it would do nothing. {fix}")
-        return frame
+        return template
 
-    def _program(self, report: Report, frame: Frame, assembled: Assembled, written: Tree) -> tuple[Program, Scan]:
-        base = frame.spec.program
-        scan = Scan(frame.paths, keep_versions=base.pass_params == "flags", uneventful=frame.arguments.uneventful)
+    def _program(self, report: Report, template: Template, assembled: Assembled, written: Tree) -> tuple[Program, Scan]:
+        base = template.spec.program
+        scan = Scan(template.paths, keep_versions=base.pass_params == "flags", clean_maps=template.arguments.clean_maps)
         params = scan.value(written, dotted(PARAMS))
-        for key, text in scan.unusual:
+        for key, text in scan.unprintable:
             formats.check_text(report, key, text)
-        check_input_names(report, scan.changed.items(), frame.spec.files)
+        check_input_names(report, scan.changed.items(), template.spec.files)
         files = assembled.script_config.files
         wants_changes = base.pass_params in ("set", "hydra")
         config = base.config
-        if frame.writes_config or (scan.changed and CONFIG in repr(scan.changed)):
-            config = self._config_files.form(assembled, base.pass_params, tuple(scan.config_files), frame.workdir)
+        if template.writes_config or (scan.changed and CONFIG in repr(scan.changed)):
+            config = self._config_files.form(assembled, base.pass_params, tuple(scan.config_files), template.workdir)
         is_opened = wants_changes or bool(config.includes)
         program = altered(
             base,
             config=config,
             params=params,
-            config_files=files and visibility.script_configs(report, files, frame.paths, is_opened, frame.spec.source),
+            config_files=files
+            and visibility.script_configs(report, files, template.paths, is_opened, template.spec.source),
             overrides=changes(report, assembled, written, params, scan, base.pass_params) if wants_changes else _NONE,
         )
         if scan.large:
             lengths.check_params(report, program)
         if program.pass_params in ("hydra", "overrides"):
-            composed = self._includes.composed(frame, program, assembled.script_config)
-            check_keys(report, assembled, program, composed, frame.paths)
+            composed = self._includes.composed(template, program, assembled.script_config)
+            check_keys(report, assembled, program, composed, template.paths)
         return program, scan
 
     def _identify(
-        self, report: Report, assembled: Assembled, resolved: Resolved, frame: Frame, program: Program, scan: Scan
+        self, report: Report, assembled: Assembled, resolved: Resolved, template: Template, program: Program, scan: Scan
     ) -> Identified:
         """Hash the job as it would be written on any machine, with the files that it reads."""
         resolver, job, config = resolved.resolver, resolved.job, assembled.script_config
@@ -145,12 +145,12 @@ class Planner:
         params = plain(section(job, "params")) if scan.differs or resolver.unportable else program.params
         named = [*scan.config_files]
         for name in config.unread:
-            named.append(("", name, locate(name, self.project, frame.job.workdir, frame.spec.source)))
-        found = self._identity(report, frame, job, params, named)
-        if frame.job.identity.include:
-            found["include"] = identity.included(report, resolver, frame.job.identity.include)
+            named.append(("", name, locate(name, self.project, template.job.workdir, template.spec.source)))
+        found = self._identity(report, template, job, params, named)
+        if template.job.identity.include:
+            found["include"] = identity.included(report, resolver, template.job.identity.include)
         digest = earlier = identity.hash_of(report, found)
-        included = self._includes.find(report, frame, program, (*frame.arguments.config_files, *named), config)
+        included = self._includes.find(report, template, program, (*template.arguments.config_files, *named), config)
         if included.digests:
             found["includes"] = included.digests
         passed = found
@@ -161,19 +161,21 @@ class Planner:
         return Identified(found, digest, None if earlier == digest else earlier, included.files)
 
     def _identity(
-        self, report: Report, frame: Frame, portable: Tree, params: Tree, named: list[tuple[str, str, str]]
+        self, report: Report, template: Template, portable: Tree, params: Tree, named: list[tuple[str, str, str]]
     ) -> Tree:
         command = {key: portable[key] for key in identity.COMMAND_KEYS if key in portable}
-        found = dict(self._shared(self._command_identity, report, command, frame.exclude, frame.job.workdir))
-        if params := identity.params_identity(report, params, frame.job, frame.exclude):
+        found = dict(self._shared(self._command_identity, report, command, template.exclude, template.job.workdir))
+        if params := identity.params_identity(report, params, template.job, template.exclude):
             found["params"] = params
-        files = frame.files
+        files = template.files
         if named:
-            files = {**files, **self._frames.contents.named(named, frame.workdir, frame.exclude)}
+            files = {**files, **self._templates.contents.named(named, template.workdir, template.exclude)}
         if files:
             found["files"] = files
-        workers = max(frame.spec.resources.gpus, 1) * frame.spec.resources.nodes  # a node without GPUs counts as one
-        if workers > 1 and "hardware.gpus" not in frame.exclude:
+        workers = (
+            max(template.spec.resources.gpus, 1) * template.spec.resources.nodes
+        )  # a node without GPUs counts as one
+        if workers > 1 and "hardware.gpus" not in template.exclude:
             found["gpus"] = workers
         return found
 
@@ -181,7 +183,7 @@ class Planner:
         return identity.command_identity(report, command, exclude, self.project, workdir)
 
     def _check_secrets(self, report: Report, resolved: Resolved, token_keys: Sequence[str]) -> None:
-        """The frame has checked the keys that it is built from."""
+        """Look for secrets in the keys that differ by run. The template has checked the others."""
         for key in token_keys:
             report.notes.append(f"{key} {LITERAL_TOKEN}")
         if self._secrets:
@@ -195,35 +197,32 @@ class Planner:
         named = tuned_params(given, section(resolved.job, "params"))
         return self._shared(build_tune, report, given, named, spec.program.pass_params, spec.resources, *stored_as)
 
-    def _place(self, report: Report, resolved: Resolved, frame: Frame, scan: Scan) -> tuple[str, str | None]:
+    def _place(self, report: Report, resolved: Resolved, template: Template, scan: Scan) -> tuple[str, str | None]:
         """Give `name` and `run_name`, and settle what must exist outside the run's own folder."""
-        spec, scans = frame.spec, (frame.arguments, scan, *resolved.scans)
+        spec, scans = template.spec, (template.arguments, scan, *resolved.scans)
         run_name = None if resolved.run_name is None else _folder_name(report, "run_name", resolved.run_name)
         own = run_name and os.path.join(spec.results_dir, run_name)
         needs = [need for each in scans for need in each.needs]
         report.needs += [need for need in needs if not is_below(need.value, own)] if own else needs
-        _drop_uncheckable_needs(report, frame)
+        _drop_uncheckable_needs(report, template)
         name = self._shared(_folder_name, report, "name", resolved.name) or "run"
         if spec.container:
-            visibility.refuse_strays(report, [stray for each in scans for stray in each.strays], frame.paths, own)
+            visibility.refuse_unmounted(
+                report, [path for each in scans for path in each.unmounted], template.paths, own
+            )
             formats.check_bound(report, "run_name" if run_name else "name", run_name or name, spec.container.runtime)
         return name, run_name
 
 
-def _drop_uncheckable_needs(report: Report, frame: Frame) -> None:
-    if frame.has_setup:
-        report.needs = list(filter(_survives_setup, report.needs))
-    if frame.spec.requirements:
+def _drop_uncheckable_needs(report: Report, template: Template) -> None:
+    if template.has_setup:  # lines such as `module load` change what is on PATH and what can be imported
+        report.needs = list(filter(visibility.is_path, report.needs))
+    if template.spec.requirements:
         report.needs = [need for need in report.needs if not may_be_installed(need)]
-    if frame.spec.source:
-        visibility.settle_in_source(report, frame.spec.source)
-    elif frame.job.source:  # it could not be fetched, so all of the code would seem to be missing
+    if template.spec.source:
+        visibility.settle_in_source(report, template.spec.source)
+    elif template.job.source:  # it could not be fetched, so all of the code would seem to be missing
         report.needs = [need for need in report.needs if need.key not in _CODE_KEYS]
-
-
-def _survives_setup(need: Need) -> bool:
-    """Lines such as `module load` change what is on PATH and what can be imported, so neither can be checked."""
-    return need.kind != "module" and (need.kind != "program" or "/" in need.value)
 
 
 def _device(resolver: Resolver) -> str:
@@ -234,7 +233,7 @@ def _device(resolver: Resolver) -> str:
 
 
 def _folder_name(report: Report, key: str, value: Any) -> str | None:
-    """`name` is one folder; `run_name` may be several."""
+    """Check and return `name`, which is one folder, or `run_name`, which may be several."""
     if value is BROKEN:
         return None
     text = as_text(value).rstrip("/")

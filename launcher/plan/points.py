@@ -71,7 +71,7 @@ def listed(settings: Sequence[Sequence[Setting]]) -> Points:
     return Points(settings, differing, differing)
 
 
-class Describer:
+class PointLabeller:
     """A point's swept values, and a label made of those that differ."""
 
     def __init__(self, points: Points) -> None:
@@ -91,12 +91,12 @@ class Describer:
         value = plain(setting.value)
         text = as_text(setting.value) if getattr(setting.value, "may_be_version", False) else as_text(value)
         text = text.rstrip("/").rpartition("/")[2] if isinstance(value, str) else text
-        part = safe(f"{self._short[setting.key]}-{text[:24]}") if setting.key in self._short else ""
+        part = safe_label(f"{self._short[setting.key]}-{text[:24]}") if setting.key in self._short else ""
         self._described[id(setting)] = value, part
         return value, part
 
 
-def safe(text: str) -> str:
+def safe_label(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", re.sub(r"['\[\]{} ]", "", text))[:LABEL_LENGTH].strip("._-")
 
 

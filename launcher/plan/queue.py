@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.secrets import masked
 from launcher.config.files import parse_json, parse_yaml, read_text, scalar
 from launcher.config.hydra.compose import Composition
 from launcher.config.hydra.loader import Loader
 from launcher.config.hydra.overrides import MAX_POINTS, Setting, split_key, too_many
 from launcher.config.resolve.resolvers import Unresolved, check_run_values
-from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, mask, plain, shown
+from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, plain, shown
 from launcher.plan.planner import Planner
 from launcher.plan.points import listed
 from launcher.plan.sites import Look
@@ -31,7 +32,7 @@ def plan_queue(
     look: Look,
     project: Path | None = None,
 ) -> tuple[Composition, Plan]:
-    """A record that cannot be read is left out of the plan and reported among its problems."""
+    """Plan a run for each record of the file. One that cannot be read is left out, and reported as a problem."""
     loader = Loader(config_dirs, project)
     composition = Composition([*_defaults(loader, overrides, gpus), *overrides], loader, multirun=False)
     path = loader.project / file
@@ -48,7 +49,7 @@ def plan_queue(
         own = _settings(record, path.parent, loader.project, mistakes)
         if own and (first := names.setdefault(as_text(own[0].value), index)) != index:
             mistakes.append(f"the name {own[0].value} is also that of record {first}. Give each its own.")
-        problems += [Problem(f"{file}[{index}]", mask(mistake)) for mistake in mistakes]
+        problems += [Problem(f"{file}[{index}]", masked(mistake)) for mistake in mistakes]
         if not mistakes:
             # The command line comes last, so that it can change a value for every record.
             settings.append([*own, *composition.first])
@@ -101,7 +102,7 @@ def _settings(record: Any, folder: Path, project: Path, mistakes: list[str]) -> 
 
 
 def _beside(config: str, folder: Path, project: Path) -> str:
-    """A config that is not found from the project may lie beside the queue's file."""
+    """A config's path: as given or, if it is not found from the project, beside the queue's file."""
     is_beside = not os.path.exists(project / config) and os.path.isfile(folder / config)
     return os.path.relpath(folder / config, project) if is_beside else config
 
@@ -128,7 +129,7 @@ def _sets(sets: Any, mistakes: list[str]) -> list[Setting]:
 
 
 def _from_text(text: str) -> Any:
-    """Parsed for the identity and the checks; the job gets the text."""
+    """Parse a value for the identity and the checks, keeping its text for the job."""
     value = scalar(text)
     if text.startswith("["):
         try:
@@ -139,7 +140,7 @@ def _from_text(text: str) -> Any:
 
 
 def _own(value: Any) -> Any:
-    """A record's `${...}` are the job's, as in a script config."""
+    """A value with its texts made Verbatim: a record's `${...}` are the job's, as in a script config."""
     if isinstance(value, dict):
         return {key: _own(item) for key, item in value.items()}
     if isinstance(value, list):

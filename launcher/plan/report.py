@@ -28,7 +28,7 @@ class Report:
 
 
 def fingerprint(value: Any) -> bytes:
-    """Equal only for values that are alike in order and type: 1 is not 1.0. Faster than repr, and never loaded."""
+    """A cache key, equal only for values alike in order and type: 1 is not 1.0. Faster than repr; never loaded."""
     return pickle.dumps(value)
 
 

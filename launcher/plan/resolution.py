@@ -12,7 +12,7 @@ from launcher.plan.report import Report, Shared
 from launcher.plan.sections import cloud
 from launcher.plan.sections.mixture import Mixtures, Place
 from launcher.plan.sites import Sites
-from launcher.plan.templates import Frames
+from launcher.plan.templates import Templates
 
 _DECIDE_GPUS = ("gpus", "nodes", "gpu_type")
 
@@ -34,7 +34,7 @@ class Resolved:
     resolver: Resolver
     tree: Tree
     job: Tree
-    common: Tree  # what the frame is built from: the tree without all that a sweep commonly varies
+    common: Tree  # what the template is built from: the tree without all that a sweep commonly varies
     name: Any
     run_name: Any
     mixture: Tree | None  # its record
@@ -42,8 +42,8 @@ class Resolved:
 
 
 class Resolution:
-    def __init__(self, sites: Sites, frames: Frames) -> None:
-        self._sites, self._frames, self._context = sites, frames, sites.context
+    def __init__(self, sites: Sites, templates: Templates) -> None:
+        self._sites, self._templates, self._context = sites, templates, sites.context
         self._shared, self._mixtures = Shared(), Mixtures()
 
     def locate(self, report: Report, written: Tree) -> Located:
@@ -62,7 +62,7 @@ class Resolution:
     def resolve(self, report: Report, assembled: Assembled, located: Located) -> Resolved:
         """Settle the mixture, then replace every reference."""
         written, known, mixture = located.written, located.known, None
-        place = _once(functools.partial(self._frames.place, known, located.site_key, assembled.source))
+        place = _once(functools.partial(self._templates.place, known, located.site_key, assembled.source))
         if written.get("mixture"):
             early = Resolver(known, self._context, job=assembled.job_name)
             settled = self._mixtures.settle(report, written["mixture"], early, place)
@@ -115,7 +115,7 @@ def _add_preset_price(report: Report, common: Tree, located: Located) -> None:
 
 
 def _once(place: Place) -> Place:
-    """functools.cache takes longer to set up than most points take to plan their paths."""
+    """`place`, called at most once. functools.cache takes longer to set up than most points take to plan."""
     found: list[tuple[Paths, str]] = []
 
     def remembered() -> tuple[Paths, str]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.base.problems import Problem, Refused
+from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
 from launcher.config.resolve.interpolate import Resolver
-from launcher.config.values import Tree, mask
+from launcher.config.values import Tree
 from launcher.executors.requests import Target, requests
 from launcher.hardware.facts import Machine
 from launcher.plan.checks import formats
@@ -33,7 +34,7 @@ class Site:
 
 
 class Sites:
-    """Each is checked, and its machine looked at, once. A site is known by a key that `Shared` can compare."""
+    """The sweep's clusters, each checked and looked at once, and known by a key that `Shared` can compare."""
 
     def __init__(self, composition: Composition, look: Look, secrets: dict[str, str]) -> None:
         self.composition, self.look, self._secrets = composition, look, secrets
@@ -45,7 +46,7 @@ class Sites:
         return self._known[key][0]
 
     def find(self, tree: Tree, report: Report) -> str:
-        """The cluster comes first, because `${hardware.*}` needs its machine."""
+        """Check a point's cluster, and return its key. This comes first, because `${hardware.*}` needs its machine."""
         given = tree.get("cluster")
         unresolved: list[Problem] = []
         if id(given) not in self.context.constant:
@@ -67,7 +68,7 @@ class Sites:
         return key
 
     def _check_tunnel(self, cluster: schema.Cluster, found: list[Problem], report: Report) -> None:
-        """Raises Refused: with a wrong tunnel there is no machine to plan for, and none may be contacted."""
+        """Raise Refused if the tunnel is wrong: there is then no machine to plan for, and none may be contacted."""
         own = Report()
         if cluster.ssh_tunnel:
             tunnel.check_tunnel(own, cluster.ssh_tunnel)
@@ -76,7 +77,7 @@ class Sites:
         keys = {problem.key for problem in found}
         if own.problems or any(key.startswith(tunnel.KEY) for key in keys):
             found += [problem for problem in own.problems if problem.key not in keys]
-            raise Refused(*(Problem(mask(problem.key), mask(problem.message)) for problem in found))
+            raise Refused(*(Problem(masked(problem.key), masked(problem.message)) for problem in found))
 
     def facts(self, report: Report, hardware: Tree, asked: Tree, site_key: str, option: str | None) -> Tree:
         site = self[site_key]

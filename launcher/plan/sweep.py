@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from launcher.base.problems import Problem
+from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
 from launcher.config.resolve.interpolate import Resolver
-from launcher.config.values import mask
 from launcher.plan.planner import Planner
-from launcher.plan.points import Describer, Points, expand, read_points
+from launcher.plan.points import PointLabeller, Points, expand, read_points
 from launcher.plan.report import Report
 from launcher.plan.sections.storage import commit_limit_note
 from launcher.plan.sites import Look
@@ -22,9 +22,9 @@ from launcher.runs.spec import RunSpec
 
 
 def plan_sweep(composition: Composition, *, look: Look, points: Sequence[Sequence[str]] | None = None) -> Plan:
-    """`look` describes the machine of a cluster section. `points`, each a whole list of overrides, replace the grid.
+    """Plan the grid, or else `points`, each a whole list of overrides.
 
-    Raises Refused only where nothing can be planned.
+    `look` describes the machine of a cluster section. Raises Refused only where nothing can be planned.
     """
     planner = Planner(composition, look)
     if points is not None:
@@ -40,9 +40,9 @@ def plan_points(planner: Planner, points: Points) -> Plan:
     problems: list[Problem] = []
     places: dict[tuple[str, str, str], int] = {}
     run_of_point: list[int] = []
-    masked: dict[Problem, tuple[str, str]] = {}
+    without_secrets: dict[Problem, tuple[str, str]] = {}
     notes: dict[str, None] = {}
-    describe = Describer(points)
+    describe = PointLabeller(points)
     with _no_garbage_collection():
         for settings in points.settings:
             report = Report()
@@ -62,9 +62,9 @@ def plan_points(planner: Planner, points: Points) -> Plan:
             for need in dict.fromkeys(report.needs):
                 needs[need].append(index)
             for problem in dict.fromkeys(report.problems):
-                if problem not in masked:
-                    masked[problem] = mask(problem.key), mask(problem.message)
-                problems.append(Problem(*masked[problem], index))
+                if problem not in without_secrets:
+                    without_secrets[problem] = masked(problem.key), masked(problem.message)
+                problems.append(Problem(*without_secrets[problem], index))
     problems += _nested_run_names(runs)
     if len(executors := sorted({spec.cluster.executor for spec in runs})) > 1:
         message = f"the sweep mixes the executors {' and '.join(executors)}. Launch each with its own command."
@@ -78,8 +78,8 @@ def plan_points(planner: Planner, points: Points) -> Plan:
     if not problems and (note := commit_limit_note(runs)):
         notes[note] = None
     # A path that holds a secret has been refused, and a message about it would show the secret.
-    safe_needs = {need: indices for need, indices in needs.items() if not problems or mask(need.value) == need.value}
-    return Plan(runs, safe_needs, problems, list(map(mask, notes)), total, planner.halt_after, run_of_point)
+    safe_needs = {need: indices for need, indices in needs.items() if not problems or masked(need.value) == need.value}
+    return Plan(runs, safe_needs, problems, list(map(masked, notes)), total, planner.halt_after, run_of_point)
 
 
 def _is_repeat(first: RunSpec, second: RunSpec) -> bool:
@@ -88,16 +88,20 @@ def _is_repeat(first: RunSpec, second: RunSpec) -> bool:
     return same and given[0] == given[1]
 
 
+def _differing_keys(first: RunSpec, second: RunSpec) -> list[str]:
+    return [key for key in {**first.point, **second.point} if first.point.get(key) != second.point.get(key)]
+
+
 def _is_same_draw(first: RunSpec, second: RunSpec) -> bool:
-    """Two draws may come out alike, above all between tight bounds."""
+    """Whether two points differ only in draws that came out alike, as they may between tight bounds."""
     one, other = first.mixture or {}, second.mixture or {}
-    keys = {key for key in {**first.point, **second.point} if first.point.get(key) != second.point.get(key)}
+    keys = _differing_keys(first, second)
     is_sampled = "draw" in one and "draw" in other and all(key.startswith("mixture.") for key in keys)
     return bool(keys) and is_sampled and one["weights"] == other["weights"]
 
 
 def _collision(first: RunSpec, second: RunSpec) -> Problem:
-    keys = [key for key in {**first.point, **second.point} if first.point.get(key) != second.point.get(key)]
+    keys = _differing_keys(first, second)
     if second.run_name:
         example = f", such as run_name='{second.run_name}/${{{keys[0]}}}'" if keys and "." in keys[0] else ""
         return Problem("run_name", f"{second.run_name} is the folder of several runs. Give each its own{example}.")
@@ -115,12 +119,12 @@ def _nested_run_names(runs: Sequence[RunSpec]) -> Iterator[Problem]:
         while parent := parent.rpartition("/")[0]:
             if (spec.results_dir, parent) in taken:
                 message = f"{spec.run_name or spec.name} lies inside {parent}, the folder of another run. Rename one."
-                yield Problem("run_name", mask(message), index)
+                yield Problem("run_name", masked(message), index)
 
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Planning makes no cycles, and the collector would walk the growing plan again and again."""
+    """Pause the collector. Planning makes no cycles, and it would walk the growing plan again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""All of a run that does not depend on its params, and so is the same for most of a sweep."""
+"""Build a run's template: all that does not depend on its params, and so is the same for most of a sweep."""
 
 import dataclasses
 import os
@@ -32,7 +32,7 @@ _DECIDE_PATHS = ("container", "unchecked", "workdir")
 
 
 @dataclass(frozen=True)
-class Frame:
+class Template:
     spec: RunSpec
     job: schema.Job
     paths: Paths
@@ -44,16 +44,16 @@ class Frame:
     has_setup: bool  # as in the executor's Terms
 
 
-class Frames:
+class Templates:
     def __init__(self, sites: Sites, secrets: dict[str, str]) -> None:
         self.project, self.context = sites.project, sites.context
-        self.contents = identity.Contents(self.project)
+        self.contents = identity.FileDigests(self.project)
         self.halt_after: int | None = None
         self._sites, self._secrets, self._shared = sites, secrets, Shared()
 
     def build(
         self, report: Report, tree: Tree, site_key: str, storage_option: str | None, source: Source | None
-    ) -> Frame:
+    ) -> Template:
         site, shared = self._sites[site_key], self._shared
         keys = {key: value for key, value in tree.items() if key != "cluster"}
         extra = {key: keys.pop(key) for key in tree if key.startswith(schema.MOUNT_PREFIX)}
@@ -118,7 +118,7 @@ class Frames:
         files.update(self.contents.listed(report, ((name, paths.host(name)) for name in job.identity.files)))
         self.halt_after = at_least(report, "halt_after", config.halt_after, 1)
         writes_config = job.pass_params in ("config", "hydra") or CONFIG in repr(texts)
-        return Frame(
+        return Template(
             spec, job, paths, arguments, exclude, files, workdir, writes_config, executor.terms(spec).has_setup
         )
 
@@ -136,7 +136,7 @@ class Frames:
         return Paths(mounts, home, tuple(job.unchecked), project, is_far, container is not None), container
 
     def place(self, tree: Tree, site_key: str, source: Source | None) -> tuple[Paths, str]:
-        """The paths and the working folder ahead of the frame, which reports what is wrong with them."""
+        """The paths and the working folder ahead of the template, which reports what is wrong with them."""
         resolver, given = Resolver(tree, self.context), section(tree, "job")
         keys = {key: resolver.resolve(given[key], ("job", key)) for key in _DECIDE_PATHS if key in given}
         extra = {key: resolver.resolve(tree[key], (key,)) for key in tree if key.startswith(schema.MOUNT_PREFIX)}

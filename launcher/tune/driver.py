@@ -12,7 +12,7 @@ from launcher.hardware.gpus import find_gpus
 from launcher.hardware.limits import usable_cpus
 from launcher.runs.folder import RunFolder
 from launcher.tune.progress import Progress
-from launcher.tune.run_trial import Bench, Stopped, earlier_trial, run_trial
+from launcher.tune.run_trial import SearchContext, Stopped, earlier_trial, run_trial
 from launcher.tune.search import Result, search
 from launcher.tune.specs import EARLIER, TIME_LIMIT, count_at, job_in, ranks_per_node
 from launcher.tune.trial import Setting, Trial
@@ -28,16 +28,16 @@ def read_result(run_dir: str) -> Optional[Result]:
 
 
 def main() -> int:
-    bench = _bench()
-    tune, params, path = bench.job.tune, bench.job.program.params, f"{bench.folder.path}/{_RESULT}"
+    context = _read_context()
+    tune, params, path = context.job.tune, context.job.program.params, f"{context.folder.path}/{_RESULT}"
     assert tune
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-    max_workers = max(1, bench.cpus // ranks_per_node(bench.job))
+    max_workers = max(1, context.cpus // ranks_per_node(context.job))
     workers = min(count_at(params, tune.workers_key, 0), max_workers) if tune.workers_key else None
     start = Setting(max(1, count_at(params, tune.batch_key, 1)), workers)
     try:
-        result = search(partial(_try, bench), start, max_workers)
+        result = search(partial(_try, context), start, max_workers)
     except Stopped:
         print("stopped; the finished trials are kept", flush=True)
         return YIELD_EXIT
@@ -45,14 +45,14 @@ def main() -> int:
     return 0 if result.best else 1
 
 
-def _try(bench: Bench, setting: Setting) -> Trial:
-    earlier = earlier_trial(bench, setting)
-    trial = earlier or run_trial(bench, setting)
-    bench.progress.finished(trial, earlier=bool(earlier))
+def _try(context: SearchContext, setting: Setting) -> Trial:
+    earlier = earlier_trial(context, setting)
+    trial = earlier or run_trial(context, setting)
+    context.progress.finished(trial, earlier=bool(earlier))
     return trial
 
 
-def _bench() -> Bench:
+def _read_context() -> SearchContext:
     env = os.environ
     folder, stop_file = RunFolder(env["LAUNCHER_RUN_DIR"]), env["LAUNCHER_STOP_FILE"]
     attempt = folder.attempt(int(env["LAUNCHER_ATTEMPT"]))
@@ -72,11 +72,11 @@ def _bench() -> Bench:
     def must_stop() -> bool:
         return bool(caught) or os.path.exists(stop_file)
 
-    return Bench(job, folder, launch, placement, uuids, cpus, must_stop, progress, earlier)
+    return SearchContext(job, folder, launch, placement, uuids, cpus, must_stop, progress, earlier)
 
 
 def _take_threads() -> Optional[int]:
-    """Our worker set these for one process. Each trial's worker sets them anew, shared among its ranks."""
+    """Unset and return the thread count that our worker set. Each trial's worker shares it among its ranks."""
     counts = {os.environ.get(name, "") for name in THREAD_COUNTS}
     if len(counts) > 1 or not min(counts).isdecimal():
         return None

@@ -18,7 +18,7 @@ _HOST_OOM = re.compile(
 
 
 def failure(cause: Optional[str], exit_code: Optional[int], log_tail: str) -> str:
-    """The log comes first: when one rank runs out of memory, the others hang."""
+    """A failed trial's outcome. The log counts first: when one rank runs out of memory, the others hang."""
     if cause == "gpu_oom" or is_gpu_oom(log_tail):
         return GPU_OOM
     if _SMALL_SHM.search(log_tail):

@@ -30,13 +30,9 @@ class Meter:
         self._tune, self._folder, self._files, self._samples_per_step = tune, folder, files, samples_per_step
         self._read: dict[str, int] = {}  # bytes of a history, rows of a result file
         self._files_at = 0.0
-        self._step: Optional[float] = None
+        self.step: Optional[float] = None
         self._first_step: Optional[float] = None
         self._readings: list[Reading] = []
-
-    @property
-    def step(self) -> Optional[float]:
-        return self._step
 
     def poll(self, *, final: bool = False) -> None:
         rows = [row for name in HISTORIES for row in self._appended(self._folder.own(name))]
@@ -46,15 +42,15 @@ class Meter:
             self._files_at = now + max(_FILES_EVERY_S, 20 * (time.monotonic() - now))
         for row in rows:
             step = _number(row.get(self._tune.step_metric))
-            advanced = step is not None and step != self._step
+            advanced = step is not None and step != self.step
             if step is not None:
-                self._step = step
+                self.step = step
                 self._first_step = step if self._first_step is None else self._first_step
             if (_number(row.get(self._tune.metric)) or 0) > 0 if self._tune.metric else advanced:
-                self._readings.append(Reading(now, len(self._readings) + 1 if self._step is None else self._step, row))
+                self._readings.append(Reading(now, len(self._readings) + 1 if self.step is None else self.step, row))
 
     def window(self) -> list[Reading]:
-        """Starts with the reading that ends the warm-up, whose own figures may still include some of it."""
+        """The readings from the one that ends the warm-up, whose own figures may still include some of it."""
         return [reading for reading in self._readings if reading.step >= self._tune.warmup_steps]
 
     def has_enough(self) -> bool:
@@ -64,8 +60,8 @@ class Meter:
         return bool(self._tune.metric) or window[-1].at - window[0].at >= _SHORTEST_TIMING_S
 
     def is_hopeless(self) -> bool:
-        """The steps go by, and the metric never comes."""
-        steps = (self._step or 0) - (self._first_step or 0)
+        """Whether many steps have gone by with no sign of the metric."""
+        steps = (self.step or 0) - (self._first_step or 0)
         most = max(1000, _PATIENCE * (self._tune.warmup_steps + self._tune.measure_steps))
         return not (self._readings or self._files) and steps > most
 

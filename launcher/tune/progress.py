@@ -26,7 +26,7 @@ class Progress:
         print(f"{_named(trial.setting)}: {found}{' (as before)' if earlier else ''}", flush=True)
 
     def is_out_of_time(self) -> bool:
-        """Never before a trial has worked, since there would be nothing to recommend."""
+        """Whether the limit is reached. Never before a trial has worked, since there would be nothing to recommend."""
         return self._used_s() >= self._limit_s and any(trial.outcome == OK for trial in self._trials)
 
     def check_time(self) -> None:

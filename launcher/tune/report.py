@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Optional
 
+from launcher.analysis import columns
 from launcher.analysis.html import markdown
 from launcher.tune.bottleneck import Bottleneck, diagnose
 from launcher.tune.progress import clock
@@ -23,7 +24,7 @@ OUTCOMES = {
 
 @dataclass(frozen=True)
 class Report:
-    """What is unknown is None. Money is in US dollars."""
+    """A search's result with its hours and cost, in US dollars. What is unknown is None."""
 
     result: Result
     job: str
@@ -64,13 +65,13 @@ def fastest(reports: Sequence[Report]) -> Optional[Report]:
 
 
 def cheapest(reports: Sequence[Report]) -> Optional[Report]:
-    """Among the devices with a price."""
+    """The report with the most samples a dollar, among the devices with a price."""
     priced = [report for report in reports if report.result.samples_per_s and report.price_per_hour is not None]
     return max(priced, key=lambda report: report.samples_per_dollar or float("inf"), default=None)
 
 
 def as_json(reports: Sequence[Report]) -> dict[str, Any]:
-    """With several devices, the top level describes the fastest."""
+    """The reports as JSON data. With several devices, the top level describes the fastest."""
     quick, cheap = fastest(reports), cheapest(reports)
     found = _json(quick or reports[0])
     if len(reports) > 1:
@@ -144,8 +145,7 @@ def trial_rows(report: Report) -> Rows:
     heading = ("#", "batch", "workers", "outcome", "samples/s", "noise", "GPU use", "GPU memory", "host memory")
     rows: Rows = [(*heading, "CPU use", "data wait", "seconds")]
     rows += [(str(index), *_cells(trial)) for index, trial in enumerate(report.result.trials, 1)]
-    kept = [column for column in range(len(rows[0])) if any(row[column] != "-" for row in rows[1:])]
-    return [tuple(row[column] for column in kept) for row in rows]
+    return columns.without_empty(rows, blank="-")
 
 
 def comparison_rows(reports: Sequence[Report]) -> Rows:
@@ -230,6 +230,5 @@ def _safe(result: Result) -> str:
 
 
 def _aligned(rows: Rows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ("  ".join(markdown.one_line(text).ljust(width) for text, width in zip(row, widths)) for row in rows)
+    lines = columns.aligned([[markdown.one_line(text) for text in row] for row in rows])
     return "\n".join(f"  {line}".rstrip() for line in lines)

@@ -34,7 +34,7 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Bench:
+class SearchContext:
     """What the trials of a search share."""
 
     job: RunSpec
@@ -48,21 +48,22 @@ class Bench:
     earlier_dirs: tuple[str, ...]  # of the searches that this one goes on from
 
 
-def earlier_trial(bench: Bench, setting: Setting) -> Optional[Trial]:
-    folders = (RunFolder(f"{path}/trials/{label_of(setting)}") for path in (*bench.earlier_dirs, bench.folder.path))
+def earlier_trial(context: SearchContext, setting: Setting) -> Optional[Trial]:
+    folders = (RunFolder(f"{path}/trials/{label_of(setting)}") for path in (*context.earlier_dirs, context.folder.path))
     return next(filter(None, (records.read(folder.own(_RECORD), Trial) for folder in folders)), None)
 
 
-def run_trial(bench: Bench, setting: Setting) -> Trial:
-    tune, folder, spec = bench.job.tune, _folder(bench, setting), trial_spec(bench.job, setting)
+def run_trial(context: SearchContext, setting: Setting) -> Trial:
+    tune, spec = context.job.tune, trial_spec(context.job, setting)
+    folder = RunFolder(f"{context.folder.path}/trials/{spec.label}")
     assert tune
-    if bench.must_stop():
+    if context.must_stop():
         raise Stopped
-    bench.progress.check_time()
-    bench.progress.starting(setting)
+    context.progress.check_time()
+    context.progress.starting(setting)
     shutil.rmtree(folder.path, ignore_errors=True)  # a trial that was cut short starts over
-    run_id = f"{bench.launch.id}/trials/{spec.label}"
-    launch = Launch(1, run_id, time.time(), json.loads(codec.dumps(spec)), bench.launch.code)
+    run_id = f"{context.launch.id}/trials/{spec.label}"
+    launch = Launch(1, run_id, time.time(), json.loads(codec.dumps(spec)), context.launch.code)
     if not folder.claim(launch):
         raise OSError(f"cannot clear {folder.path}")
     accumulation = count_at(spec.program.params, tune.accumulation_key, 1) if tune.accumulation_key else 1
@@ -70,18 +71,18 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     meter, began = Meter(tune, folder, spec.reporting.metrics_from, per_step), time.monotonic()
     worker = os.fork()
     if worker == 0:
-        _work(folder, launch, spec, bench.placement)
-    with sampling(worker, folder.path, bench.uuids) as samples:
-        ended = _follow(bench, folder, worker, meter, setting)
+        _work(folder, launch, spec, context.placement)
+    with sampling(worker, folder.path, context.uuids) as samples:
+        ended = _follow(context, folder, worker, meter, setting)
     shutil.rmtree(checkpoint_dir(spec, folder), ignore_errors=True)
     attempt = folder.attempt(1)
     if attempt and attempt.state == State.RUNNING:
         attempt = settle_lost(folder, spec, attempt)
-    if bench.must_stop() or (attempt and attempt.cause == "preempted"):
+    if context.must_stop() or (attempt and attempt.cause == "preempted"):
         raise Stopped
     log, window = folder.of_attempt(1, "log"), meter.window()
     trial = Trial(setting, OK, seconds=time.monotonic() - began, log=log)
-    trial = _with_usage(trial, samples, window[0].at if window else began, ended, bench.cpus)
+    trial = _with_usage(trial, samples, window[0].at if window else began, ended, context.cpus)
     speed, noise = meter.throughput()
     cause, exit_code = (attempt.cause, attempt.exit_code) if attempt else (None, None)
     is_complete = bool(attempt and attempt.state == State.COMPLETED)
@@ -89,7 +90,7 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
         trial = replace(trial, samples_per_s=speed, noise=noise, data_wait_share=meter.data_wait_share())
     else:
         if attempt and attempt.state == State.CANCELLED:
-            bench.progress.check_time()
+            context.progress.check_time()
         tail = read_tail(log, _TAIL_BYTES)
         lines = tail.splitlines()[-_TAIL_LINES:]
         if is_complete or meter.is_hopeless():
@@ -103,10 +104,6 @@ def run_trial(bench: Bench, setting: Setting) -> Trial:
     return trial
 
 
-def _folder(bench: Bench, setting: Setting) -> RunFolder:
-    return RunFolder(f"{bench.folder.path}/trials/{label_of(setting)}")
-
-
 def _work(folder: RunFolder, launch: Launch, spec: RunSpec, placement: Placement) -> NoReturn:
     try:
         run_attempt(folder, launch, spec, placement)
@@ -116,12 +113,12 @@ def _work(folder: RunFolder, launch: Launch, spec: RunSpec, placement: Placement
         os._exit(0)
 
 
-def _follow(bench: Bench, folder: RunFolder, worker: int, meter: Meter, setting: Setting) -> float:
-    """Returns, once the worker has gone, when the measuring ended."""
+def _follow(context: SearchContext, folder: RunFolder, worker: int, meter: Meter, setting: Setting) -> float:
+    """Measure until the worker has gone, stopping it once it has shown enough. Returns when the measuring ended."""
     while not os.waitpid(worker, os.WNOHANG)[0]:
         meter.poll()
-        bench.progress.running(setting, meter.step)
-        if meter.has_enough() or meter.is_hopeless() or bench.must_stop() or bench.progress.is_out_of_time():
+        context.progress.running(setting, meter.step)
+        if meter.has_enough() or meter.is_hopeless() or context.must_stop() or context.progress.is_out_of_time():
             ended = time.monotonic()
             folder.mark(1, "kill", "the tuner has stopped it")
             os.waitpid(worker, 0)
@@ -132,7 +129,7 @@ def _follow(bench: Bench, folder: RunFolder, worker: int, meter: Meter, setting:
 
 
 def _with_usage(trial: Trial, samples: list[Sample], start: float, end: float, cpus: int) -> Trial:
-    """Peaks count from the very start, and use only while measuring."""
+    """The trial with its use of the machine. Peaks count from the very start, and means only while measuring."""
     alive = [sample for sample in samples if sample.host_memory_bytes]
     measured = [sample for sample in alive if sample.at >= start]
     steady = [sample for sample in measured if sample.at <= end]

@@ -21,7 +21,7 @@ MOST_REPEATS = 14  # of all settings together
 NOISE_ERRORS = 2  # speeds fewer standard errors apart cannot be told apart
 IMPLAUSIBLE_BATCH = 2**31
 
-TROUBLE = {
+FAILURE_TEXTS = {
     GPU_OOM: "the GPU ran out of memory",
     HOST_OOM: "the host ran out of memory",
     SMALL_SHM: "/dev/shm was too small",
@@ -65,12 +65,12 @@ def search(run: Callable[[Setting], Trial], start: Setting, max_workers: int) ->
         except OutOfTime as out:
             best, cut_short_at_s = seen.good()[0], out.limit_s
     except _Failed as failed:
-        return Result(tuple(seen.all), None, None, None, False, _trouble(failed.trial), failed.trial)
+        return Result(tuple(seen.all), None, None, None, False, _failure_text(failed.trial), failed.trial)
     bound = seen.bound()
     safe = seen.largest().batch_size
     exact = bound is not None and _adjacent(safe, bound.setting.batch_size)
     if bound is not None:
-        stopped = _trouble(bound if exact else seen.next_failure() or bound)
+        stopped = _failure_text(bound if exact else seen.next_failure() or bound)
     return Result(tuple(seen.all), best, seen.speed(best), safe, not exact, stopped, None, cut_short_at_s)
 
 
@@ -103,7 +103,7 @@ class _Trials:
         return self.of[setting][-1]
 
     def speed(self, setting: Setting) -> float:
-        """Zero for a setting that has failed."""
+        """A setting's mean throughput, or zero if it has failed."""
         if self.probe(setting).outcome != OK:
             return 0.0
         return fmean(trial.samples_per_s or 0.0 for trial in self.of[setting])
@@ -157,8 +157,8 @@ class _Trials:
         return min(above, key=lambda trial: trial.setting.batch_size, default=None)
 
 
-def _trouble(trial: Trial) -> str:
-    return f"{TROUBLE[trial.outcome]} at batch size {trial.setting.batch_size}"
+def _failure_text(trial: Trial) -> str:
+    return f"{FAILURE_TEXTS[trial.outcome]} at batch size {trial.setting.batch_size}"
 
 
 def _adjacent(low: int, high: int) -> bool:
@@ -207,7 +207,7 @@ def _grow(seen: _Trials, first: Setting, max_workers: int) -> str:
             last, workers = found, found.num_workers
             if seen.speed(last) > seen.speed(gained) * (1 + TOLERANCE):
                 gained = last
-    return _trouble(failure)
+    return _failure_text(failure)
 
 
 def _narrow_bound(seen: _Trials) -> None:
@@ -244,7 +244,7 @@ def _add_workers(seen: _Trials, max_workers: int) -> None:
 
 
 def _find_peak(seen: _Trials) -> None:
-    """Where larger batches are slower, the fastest one may lie between those tried, or below them."""
+    """Look for the fastest batch between or below those tried, where larger batches are slower."""
     while len(seen.of) < SETTINGS:
         top = seen.fastest()
         if seen.good()[-1].batch_size == seen.largest().batch_size:

@@ -34,7 +34,7 @@ def detached(spec: RunSpec) -> RunSpec:
 
 
 def search_spec(job: RunSpec, bundle: str, time_limit_s: Optional[float] = None) -> RunSpec:
-    """Has the job's resources and executor. Its program is the driver, and the job travels in it as data."""
+    """The run that holds a job's search: the driver on the job's resources and executor, with the job as data."""
     assert job.tune
     tune = {key: value for key, value in vars(job.tune).items() if key != "total_samples"}
     resources = {key: value for key, value in vars(job.resources).items() if key != "price_per_hour"}

@@ -15,7 +15,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Trial:
-    """What was not measured is None. Shares run from 0 to 1."""
+    """The outcome of running one setting. What was not measured is None. Shares run from 0 to 1."""
 
     setting: Setting
     outcome: str

@@ -40,8 +40,8 @@ def test_the_gradient_is_the_likelihoods():
     weights = np.vstack([np.eye(4), np.repeat(sweep(6)[0], 2, axis=0)])
     runs = likelihood.Runs(*process.distinct(weights), random.uniform(0, 3, 16), random.uniform(0.2, 1.3, 16))
     vector = random.normal(0, 0.4, len(likelihood.PRIORS) + 8)
-    numeric = approx_fprime(vector, lambda at: likelihood.surprise(at, runs)[0], 1e-6)
-    assert likelihood.surprise(vector, runs)[1] == pytest.approx(numeric, abs=1e-3)
+    numeric = approx_fprime(vector, lambda at: likelihood.negative_log_likelihood(at, runs)[0], 1e-6)
+    assert likelihood.negative_log_likelihood(vector, runs)[1] == pytest.approx(numeric, abs=1e-3)
 
 
 def test_it_predicts_unseen_mixtures_and_knows_how_well(fitted):

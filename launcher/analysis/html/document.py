@@ -72,29 +72,29 @@ def preformatted(text: str) -> str:
 
 
 def definitions(pairs: Iterable[Sequence[str]]) -> str:
-    """Names and values. The first value stands out, as the page's answer."""
+    """A list of names and values. The first value stands out, as the page's answer."""
     return f"<dl>{''.join(f'<dt>{escape(name)}</dt><dd>{escape(value)}</dd>' for name, value in pairs)}</dl>"
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> str:
-    """Pairs of a line's kind and its name."""
+    """A legend, from pairs of a line's kind and its name."""
     items = "".join(f'<li class="{kind}">{escape(name)}</li>' for kind, name in entries)
     return f'<ul class="legend">{items}</ul>'
 
 
 def grid(figures: Iterable[str], *, small: bool = False) -> str:
     """Plots side by side, as far as the window allows."""
-    return f'<div class="plots{" small" * small}">{"".join(figures)}</div>'
+    return f'<div class="plots{" small" if small else ""}">{"".join(figures)}</div>'
 
 
 def table(rows: Sequence[Sequence[Cell]], kinds: Sequence[str] | None = None, *, sortable: bool = False) -> str:
-    """The first row is the heading. `kinds` marks each of the others: best, bad, faint or nothing."""
+    """A table whose first row is the heading. `kinds` marks each of the others: best, bad, faint or nothing."""
     names, *body = rows
     figures = [
         all(isinstance(cell, Number) or _FIGURE.fullmatch(cell) for cell in each[1:])
         for each in zip(*rows, strict=False)
     ]
-    aligns = [' class="number"' * figure for figure in figures]
+    aligns = [' class="number"' if figure else "" for figure in figures]
     label = "<button>{}</button>" if sortable else "{}"
     head = "".join(
         f"<th{align}>{label.format(escape(str(name)))}</th>" for name, align in zip(names, aligns, strict=False)

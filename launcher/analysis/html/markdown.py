@@ -17,6 +17,6 @@ def escaped(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the heading. No newline ends it."""
+    """A Markdown table whose first row is the heading, with no newline at its end."""
     heading, *body = [[escaped(text) for text in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *body])

@@ -57,7 +57,7 @@ def chart(
     rules: Sequence[Rule] = (),
     diagonal: bool = False,
 ) -> str:
-    """Later shapes lie on top. With `diagonal`, both axes have one range and a dashed line shows x = y."""
+    """A chart, with later shapes on top. With `diagonal`, both axes have one range and a dashed line shows x = y."""
     dots = [dot for dot in dots if _drawable(dot.x, dot.y)]
     lines = [replace(line, points=[point for point in line.points if _drawable(*point)]) for line in lines]
     points = [*((dot.x, dot.y) for dot in dots), *(point for line in lines for point in line.points)]
@@ -67,7 +67,7 @@ def chart(
         lines = [Line([(min(xs), min(xs)), (max(xs), max(xs))], kind="faint dashed"), *lines]
     across, up = fit(x, xs), fit(y, ys)
     beside = _named(y, up)
-    left = 12 + 18 * bool(beside) + _LETTER * max((len(text) for _, text in up.ticks), default=0)
+    left = (30 if beside else 12) + _LETTER * max((len(text) for _, text in up.ticks), default=0)
     at_x, at_y = _place(across, left, RIGHT), _place(up, BOTTOM, TOP)
 
     shapes = []
@@ -82,17 +82,18 @@ def chart(
     shapes += [_line(f"rule {rule.kind}", at_x(rule.x), TOP, at_x(rule.x), BOTTOM, rule.hint) for rule in rules]
     drawn = "".join(_polyline(line, at_x, at_y) for line in lines if line.points)
     box = f"0 {TOP} {WIDTH} {BOTTOM - TOP}"  # an inner <svg> clips
-    shapes.append(f'<svg y="{TOP}" width="{WIDTH}" height="{BOTTOM - TOP}" viewBox="{box}">{drawn}</svg>' * bool(drawn))
+    if drawn:
+        shapes.append(f'<svg y="{TOP}" width="{WIDTH}" height="{BOTTOM - TOP}" viewBox="{box}">{drawn}</svg>')
     radius = 4 if len(dots) <= 100 else 2.8
     for dot in sorted(dots, key=lambda dot: "best" in dot.kind):
-        shapes.append(_circle(dot, at_x, at_y, radius + 2 * ("best" in dot.kind)))
+        shapes.append(_circle(dot, at_x, at_y, radius + 2 if "best" in dot.kind else radius))
     return _figure(caption, shapes, HEIGHT)
 
 
 def bars(
     caption: str, values: Sequence[Bar], axis: str = "", *, show: Callable[[float], str] = label, reach: float = 0
 ) -> str:
-    """Horizontal, from zero to either side, each with its value as `show` writes it. The axis includes `reach`."""
+    """A chart of horizontal bars from zero, each with its value as `show` writes it. The axis includes `reach`."""
     values = [bar for bar in values if _drawable(bar.value)]
     scale = fit(Axis(zero=True), [*(bar.value for bar in values), reach])
     left = 12 + _LETTER * min(22, max((len(bar.name) for bar in values), default=0))
@@ -126,7 +127,8 @@ def _ticks_below(scale: Scale, at: Place, bottom: float, longest: int, *, grid: 
     for tick, text in scale.ticks:
         half = _LETTER * min(len(text), longest) / 2
         if at(tick) - half >= free_from:
-            yield _line("grid", at(tick), TOP, at(tick), bottom) * grid
+            if grid:
+                yield _line("grid", at(tick), TOP, at(tick), bottom)
             yield _text(min(at(tick), WIDTH - half), bottom + 17, text, longest=longest)
             free_from = at(tick) + half + 4
 

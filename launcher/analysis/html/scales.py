@@ -25,14 +25,14 @@ class Scale:
     ticks: list[tuple[float, str]]
 
     def share(self, value: float) -> float:
-        """From 0 at the axis's start to 1 at its end."""
+        """Where a value lies, from 0 at the axis's start to 1 at its end."""
         return ((math.log10(value) if self.log else value) - self.low) / (self.high - self.low)
 
 
 def fit(axis: Axis, values: Sequence[float]) -> Scale:
     if axis.names:
         return Scale(-0.5, len(axis.names) - 0.5, False, list(enumerate(axis.names)))
-    values = [*values, *axis.ticks, *[0.0] * axis.zero] or [0.0]
+    values = [*values, *axis.ticks, *([0.0] if axis.zero else [])] or [0.0]
     least, most = min(values), max(values) if axis.top is None else min(max(values), axis.top)
     log = axis.log and least > 1 / LARGEST
     low, high = (math.log10(least), math.log10(most)) if log else (least, most)

@@ -67,7 +67,7 @@ class Settings:
         return _warp(values, self.skew)
 
     def covariance(self, left: Array, right: Array) -> Array:
-        """Between two sets of features: a level, a linear trend and a Matern 3/2 term."""
+        """The covariance between two sets of features: a level, a linear trend and a Matern 3/2 term."""
         curved, _ = _matern(left * self.rates, right * self.rates)
         return np.asarray(self.amplitude * curved + (left * self.slopes**2) @ right.T + LEVEL_VARIANCE)
 
@@ -81,7 +81,7 @@ def learn(runs: Runs, start: Array | None = None) -> Array:
     centre, deviation = priors[:, 0], priors[:, 1]
 
     def objective(vector: Array) -> tuple[float, Array]:
-        cost, gradient = surprise(vector, runs)
+        cost, gradient = negative_log_likelihood(vector, runs)
         distance = (vector - centre) / deviation
         return cost + distance @ distance / 2, gradient + distance / deviation
 
@@ -90,7 +90,7 @@ def learn(runs: Runs, start: Array | None = None) -> Array:
     return np.asarray(minimize(objective, start, jac=True, method="L-BFGS-B", bounds=priors[:, 2:], options=options).x)
 
 
-def surprise(vector: Array, runs: Runs) -> tuple[float, Array]:
+def negative_log_likelihood(vector: Array, runs: Runs) -> tuple[float, Array]:
     """The negative log marginal likelihood, and its gradient."""
     s = Settings.unpack(vector)
     mixtures, groups, values = runs.mixtures, runs.groups, runs.values

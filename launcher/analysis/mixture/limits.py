@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.analysis.mixture.observations import Observations, listing
-from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.analysis.mixture.observations import Observations
+from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.config.mixture.sampling import bounds
 
 _SLACK = 1e-9
@@ -56,7 +56,7 @@ def _bound(flag: str, item: str, domains: Sequence[str]) -> tuple[str, float]:
     found = [name] if name in domains else [each for each in domains if name in each]
     if len(found) != 1:
         raise Refused(
-            Problem(flag, f"{name} is not one of the domains, {listing(domains)}.{did_you_mean(name, domains)}")
+            Problem(flag, f"{name} is not one of the domains, {some(domains, 20)}.{did_you_mean(name, domains)}")
         )
     return found[0], value
 
@@ -68,9 +68,9 @@ def _impossible(lower: dict[str, float], upper: dict[str, float]) -> list[Proble
         if low > upper[name]
     ]
     if (total := sum(lower.values())) > 1 + _SLACK:
-        named = listing([f"{name}={value:g}" for name, value in lower.items() if value])
+        named = some([f"{name}={value:g}" for name, value in lower.items() if value], 20)
         problems.append(Problem("--min", f"the lower bounds ({named}) sum to {total:g}, over 1. Lower one."))
     if (total := sum(upper.values())) < 1 - _SLACK:
-        named = listing([f"{name}={value:g}" for name, value in upper.items()])
+        named = some([f"{name}={value:g}" for name, value in upper.items()], 20)
         problems.append(Problem("--max", f"the upper bounds ({named}) sum to {total:g}, under 1. Raise one."))
     return problems

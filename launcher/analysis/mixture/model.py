@@ -58,7 +58,7 @@ def fit(weights: ArrayLike, values: ArrayLike, shares: ArrayLike) -> Model:
 
 
 def cross_validate(weights: ArrayLike, values: ArrayLike, shares: ArrayLike) -> Validation:
-    """Each fold is fitted from nothing, and a mixture's repeats share a fold and count once."""
+    """Predict each run by a model fitted without it. A mixture's repeats share a fold and count once."""
     rows, columns, parts = _arrays(weights, values, shares)
     mixtures, groups = distinct(rows)
     predicted = np.full(len(rows), np.nan)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.runs.spec import RunSpec
 
 Array = NDArray[np.float64]
@@ -42,10 +42,6 @@ def choose_metrics(asked: Sequence[str], known: Sequence[str], where: str) -> di
     return {name: weight / sum(weights.values()) for name, weight in weights.items() if weight}
 
 
-def listing(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
-
-
 def _weighted(item: str, known: Sequence[str]) -> tuple[str, float]:
     name, equals, text = item.rpartition("=")
     if item in known or not equals:
@@ -69,6 +65,6 @@ def _matches(name: str, known: Sequence[str], where: str) -> list[str]:
         return found
     if found:
         fix = f"Name one in full, or write '*{name}*' for their mean."
-        raise Refused(Problem("--metric", f"{name} could be {listing(found)}. {fix}"))
+        raise Refused(Problem("--metric", f"{name} could be {some(found, 20)}. {fix}"))
     hint = did_you_mean(name, known)
-    raise Refused(Problem("--metric", f"there is no {name!r} in {where}.{hint} There are: {listing(known)}."))
+    raise Refused(Problem("--metric", f"there is no {name!r} in {where}.{hint} There are: {some(known, 20)}."))

@@ -27,7 +27,7 @@ def render(report: Report, command: str | None) -> str:
 
 def _dots(report: Report, across: list[float], up: list[float]) -> list[Dot]:
     return [
-        Dot(x, y, f"{run}: {report.shown(value)}", "best" * (run in report.best_run.runs))
+        Dot(x, y, f"{run}: {report.shown(value)}", "best" if run in report.best_run.runs else "")
         for x, y, run, value in zip(across, up, report.seen.ids, report.actual.tolist(), strict=True)
     ]
 
@@ -67,7 +67,7 @@ def _percent(weight: float) -> str:
 
 
 def _short(report: Report, name: str) -> str:
-    """Without the words that all domains start with, which would fill a bar's label."""
+    """A domain's name without the words that all domains start with, which would fill a bar's label."""
     cuts = [place + 1 for place, char in enumerate(name) if char in "_/ "]
     shared = [cut for cut in cuts if all(each[:cut] == name[:cut] and each[cut:] for each in report.seen.domains)]
     return name[max(shared, default=0) :]

@@ -59,7 +59,7 @@ def distinct(weights: Array) -> tuple[Array, Indices]:
 
 
 def fit_process(weights: Array, values: Array, most_learnt_from: int) -> Process:
-    """The settings come from a sample of the mixtures, as each step costs their number cubed. Predictions use all."""
+    """Fit a process to all runs. Its settings are learnt from a sample, as a step costs the mixtures' number cubed."""
     kept = np.arange(len(values))
     for rounds_left in reversed(range(OUTLIER_ROUNDS)):
         process, diverged = _fit(weights[kept], values[kept], most_learnt_from)

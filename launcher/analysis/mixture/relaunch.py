@@ -16,7 +16,7 @@ _REPLACED = re.compile(r"(name|run_name|zip|mixture\.draw|mixture\.weights(\..*)
 
 
 def sweep_command(seen: Observations, mixtures: Sequence[dict[str, float]]) -> str:
-    """Tables and stores do not say how their runs were launched, so for them it is only the end of a command."""
+    """The command that runs the mixtures. Only its end for tables and stores, which do not record the rest."""
     try:
         sweep = ["mixture.draw=null", "-m", "mixture.weights=" + ",".join(map(quote, mixtures))]
     except ValueError as error:
@@ -30,7 +30,7 @@ def sweep_command(seen: Observations, mixtures: Sequence[dict[str, float]]) -> s
 
 
 def _overrides(spec: RunSpec, domains: Tree) -> list[str]:
-    """As typed, but a key that was swept, such as the seed, keeps this run's value."""
+    """The run's overrides as typed, except that a swept key, such as the seed, keeps this run's value."""
     words, keys = [], set()
     for word in [*(spec.typed or ()), *(f"++{key}" for key in spec.point)]:
         key = word.partition("=")[0].lstrip("+~")

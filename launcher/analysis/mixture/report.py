@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from launcher.analysis import columns
 from launcher.analysis.mixture import model, proposal
 from launcher.analysis.mixture.limits import Limits
-from launcher.analysis.mixture.observations import Array, Observations, listing
+from launcher.analysis.mixture.observations import Array, Observations
 from launcher.analysis.mixture.process import distinct
-from launcher.base.problems import Problem, Refused
+from launcher.base.problems import Problem, Refused, some
 from launcher.config.mixture.sampling import exactly_one, on_grid
 
 CHANCE = 0.05
@@ -63,7 +64,7 @@ class Report:
         return "higher is better" if self.mode == "max" else "lower is better"
 
     def shown(self, value: float, sign: str = "") -> str:
-        """With enough digits to tell the runs apart."""
+        """A value as text, with enough digits to tell the runs apart."""
         spread = float(self.actual.std()) or abs(float(self.actual[0])) or 1.0
         decimals = max(0, 2 - int(np.floor(np.log10(spread))))
         return f"{value:{sign}.{decimals}f}" if decimals < 9 and abs(value) < 1e12 else f"{value:{sign}.6g}"
@@ -98,9 +99,9 @@ def analyse(seen: Observations, limits: Limits, mode: str | None, suggestions: i
 
     warnings = [*seen.warnings, *limits.warnings, *_doubts(seen, len(mixtures), actual, validation)]
     if not mode and (rising := [name for name in seen.metrics if _RISING.search(name)]):
-        warnings.append(f"Lower is taken as better for {listing(rising, 3)}. If higher is, add --mode max.")
+        warnings.append(f"Lower is taken as better for {some(rising)}. If higher is, add --mode max.")
     if odd := [seen.ids[row] for row in fitted.outliers]:
-        warnings.append(f"Set aside as far worse than the other runs predict: {listing(odd, 5)}.")
+        warnings.append(f"Set aside as far worse than the other runs predict: {some(odd, 5)}.")
     if len(suggested) < suggestions:
         warnings.append(f"The bounds leave only {len(suggested):,} new mixtures to suggest, not {suggestions:,}.")
     return Report(
@@ -145,27 +146,27 @@ def summary(report: Report) -> list[tuple[str, str]]:
     lower, upper = report.limits.lower, report.limits.upper
     inside = all(lower[name] - 1e-6 <= part <= upper[name] + 1e-6 for name, part in best.weights.items())
     ranking = "unknown" if report.spearman is None else f"{report.spearman:.3f}"
-    parts = listing([f"{name} ({share:.3g})" for name, share in seen.metrics.items()], 4)
+    parts = some([f"{name} ({share:.3g})" for name, share in seen.metrics.items()], 4)
     counts = f"{len(seen.ids):,} runs, {report.mixtures:,} mixtures, {len(seen.domains):,} domains"
     return [
         ("Proposed mixture", f"{report.shown(proposed.value)} ± {report.shown(proposed.std)} predicted"),
         (
             "Best mixture run",
-            f"{report.shown(best.value)} measured ({repeats}{best.id})" + ", out of bounds" * (not inside),
+            f"{report.shown(best.value)} measured ({repeats}{best.id})" + ("" if inside else ", out of bounds"),
         ),
         ("Rank correlation", f"{ranking} (Spearman, cross-validated)"),
-        ("Metric", f"{report.metric}{f': {parts}' * (len(seen.metrics) > 1)}; {report.better}"),
-        ("Fitted to", f"{counts}{f'; {seen.left_out:,} left out' * bool(seen.left_out)}"),
+        ("Metric", f"{report.metric}{f': {parts}' if len(seen.metrics) > 1 else ''}; {report.better}"),
+        ("Fitted to", f"{counts}{f'; {seen.left_out:,} left out' if seen.left_out else ''}"),
     ]
 
 
-def domain_rows(report: Report) -> list[list[str]]:
+def domain_rows(report: Report) -> list[tuple[str, ...]]:
     rows = [["domain", "effect", "proposed", "best run", "bounds"]]
     for name, effect in report.effects.items():
         weights = (f"{each.weights[name]:.4f}" for each in (report.proposed, report.best_run))
         low, high = report.limits.lower[name], report.limits.upper[name]
-        rows.append([name, report.shown(effect, "+"), *weights, f"{low:.4g} to {high:.4g}" * (high - low < 1)])
-    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+        rows.append([name, report.shown(effect, "+"), *weights, f"{low:.4g} to {high:.4g}" if high - low < 1 else ""])
+    return columns.without_empty(rows)
 
 
 def suggestion_rows(report: Report) -> list[list[str]]:

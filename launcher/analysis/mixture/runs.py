@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from launcher.analysis.mixture.observations import Observations, choose_metrics, listing
+from launcher.analysis.mixture.observations import Observations, choose_metrics
 from launcher.analysis.results.table import canonical, is_not_finite, is_number
-from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.config.files import scalar
 from launcher.config.mixture.sampling import bounds
 from launcher.runs.spec import Objective, RunSpec
@@ -50,7 +50,7 @@ def from_runs(
     ignored = {key for name in ignore for key in _keys_named("--ignore", name, keys)}
     for condition in where:
         runs = _narrowed(runs, condition, keys)
-    source = listing(list(dict.fromkeys(run.spec.name for run in runs)))
+    source = some(list(dict.fromkeys(run.spec.name for run in runs)), 20)
     reasons.update(f"unfinished ({run.status.state})" for run in runs if run.status.state != State.COMPLETED)
     runs = [run for run in runs if run.status.state == State.COMPLETED]
     if not runs:
@@ -62,7 +62,7 @@ def from_runs(
     objective = objectives.pop() if len(objectives) == 1 else None
     if not asked and not (objective and objective.metric in known):
         cause = f"no run reported the objective {objective.metric}" if objective else "there is no one job.objective"
-        raise Refused(Problem("--metric", f"is needed, as {cause}. The runs report: {listing(known) or 'nothing'}."))
+        raise Refused(Problem("--metric", f"is needed, as {cause}. The runs report: {some(known, 20) or 'nothing'}."))
     metrics = choose_metrics(asked or [objective.metric if objective else ""], known, "these runs' metrics")
     reasons.update(filter(None, (_flaw(run, metrics) for run in runs)))
     runs = [run for run in runs if not _flaw(run, metrics)]
@@ -76,7 +76,7 @@ def from_runs(
     weights = np.array([[float(run.mixture["weights"].get(name, 0)) for name in domains] for run in runs])
     warnings = [f"Left out {reasons.total():,} of the runs: {_tally(reasons)}."] if reasons else []
     if partial := [name for name in domains if any(name not in run.mixture["domains"] for run in runs)]:
-        warnings.append(f"Some runs lack the domains {listing(partial)}, which count as weight 0 there.")
+        warnings.append(f"Some runs lack the domains {some(partial, 20)}, which count as weight 0 there.")
     elif any(bounds(run.mixture) != bounds(mixture) for run in runs):
         warnings.append(f"The runs' bounds differ. Those of the latest, {latest.status.id}, are used.")
     return Observations(
@@ -95,7 +95,7 @@ def from_runs(
 
 
 def _mode(objective: Objective | None, metrics: dict[str, float]) -> str | None:
-    """An objective of accuracy also speaks for accuracy/prose, but not for a loss."""
+    """The objective's mode, if it covers all the metrics: accuracy covers accuracy/prose, but not a loss."""
     if objective and all(re.match(rf"{re.escape(objective.metric)}($|[/_.])", name) for name in metrics):
         return objective.mode
     return None
@@ -155,11 +155,11 @@ def _narrowed(runs: Sequence[_Run], condition: str, keys: Sequence[str]) -> list
         raise Refused(Problem("--where", f"{condition} is not KEY=VALUE."))
     key, *others = _keys_named("--where", name, keys)
     if others:
-        raise Refused(Problem("--where", f"{name} could be {listing([key, *others])}. Name one in full."))
+        raise Refused(Problem("--where", f"{name} could be {some([key, *others], 20)}. Name one in full."))
     kept = [run for run in runs if _text(value := run.settings.get(key)) == wanted or value == scalar(wanted)]
     if not kept:
         values = list(dict.fromkeys(_text(run.settings.get(key)) for run in runs))
-        raise Refused(Problem("--where", f"no run has {key}={wanted}. They have {listing(values)}."))
+        raise Refused(Problem("--where", f"no run has {key}={wanted}. They have {some(values, 20)}."))
     return kept
 
 
@@ -169,7 +169,7 @@ def _refuse_differences(runs: Sequence[_Run], keys: Sequence[str]) -> None:
         is_path = key.startswith("mixture.")
         counts = Counter(_text(run.settings.get(key)) for run in runs if key in run.settings or not is_path)
         if len(counts) > 1 and (is_path or not _SEED.search(key)):
-            values = listing([f"{value[:60]} in {count:,}" for value, count in counts.most_common()], 5)
+            values = some([f"{value[:60]} in {count:,}" for value, count in counts.most_common()], 5)
             short = key.removeprefix(_PARAMS)
             keep = shlex.quote(f"{short}={counts.most_common(1)[0][0]}")
             fix = f"Keep one value with --where {keep}, or add --ignore {shlex.quote(short)} if it changes no result."

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from launcher.analysis.mixture.observations import listing
 from launcher.analysis.mixture.report import Report
-from launcher.base.problems import Problem, Refused
+from launcher.base.problems import Problem, Refused, some
 from launcher.base.records import write_bytes
 from launcher.config.files import read_map, scalar
 from launcher.config.hydra.group_files import built_in
@@ -38,7 +37,7 @@ def target(name: str) -> Path:
 
 
 def save(path: Path, report: Report) -> list[str]:
-    """Returns what the user should know. A file that is not as we last wrote it is kept beside the new one."""
+    """Write the proposal, and return notes for the user. A file that was edited by hand is kept beside the new one."""
     seen, proposed, notes = report.seen, report.proposed, []
     known = seen.mixture or _filled_in(path)
     domains = {
@@ -53,7 +52,7 @@ def save(path: Path, report: Report) -> list[str]:
     lines = [f"# From {len(seen.ids):,} runs of {seen.source}: {about}."]
     if unknown := [name for name, domain in domains.items() if domain["path"] == PLACEHOLDER + name]:
         lines.append(f"# Fill in each {PLACEHOLDER}... with the domain's files; the tables did not name them.")
-        notes.append(f"The tables name no files. In {path}, fill in the path of {listing(unknown, 5)}.")
+        notes.append(f"The tables name no files. In {path}, fill in the path of {some(unknown, 5)}.")
     lines = ["".join(char if char.isprintable() else " " for char in line) for line in lines]
     for key, entries in (("domains", domains), ("weights", proposed.weights)):
         lines += [f"{key}:", *(f"  {_yaml(name)}: {_yaml(value)}" for name, value in entries.items())]
@@ -94,7 +93,7 @@ def _back_up(path: Path, content: bytes) -> Path:
 
 
 def _yaml(value: Any) -> str:
-    """YAML's readers disagree on unquoted no, 1e3 and 1e-05, so such text is quoted and numbers have no exponent."""
+    """A value as YAML. Readers disagree on no, 1e3 and 1e-05, so such text is quoted and numbers have no exponent."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):

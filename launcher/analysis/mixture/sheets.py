@@ -31,7 +31,7 @@ class Row:
 
     @property
     def key(self) -> str:
-        """1, 01 and 1.0 are one index."""
+        """The index in a form to join on, in which 1, 01 and 1.0 are the same."""
         whole = _WHOLE.fullmatch(self.index)
         return whole[1] if whole else self.index
 
@@ -48,7 +48,7 @@ class Sheet:
         return Problem(f"{self.path}, row {row.number}" + (f", column {column}" if column else ""), message)
 
     def value(self, row: Row, column: str) -> float:
-        """NaN for a cell that says it has no value. Raises Refused for other text."""
+        """A cell's number, or NaN if it says that it has none. Raises Refused for other text."""
         written = row.cells[column]
         if written.lower() in _MISSING:
             return math.nan
@@ -128,7 +128,7 @@ def _records(path: str) -> list[tuple[int, list[str]]]:
 
 
 def _from_headings(path: str, records: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
-    """A title above the table fills fewer cells than the table's rows do."""
+    """The records from the headings on. A title above them is known by filling fewer cells than the rows do."""
     usual = statistics.median_low(sum(map(bool, cells)) for _, cells in records)
     for place, (_, cells) in enumerate(records):
         if sum(map(bool, cells)) >= usual - (not cells[0]) and any(cells[1:]):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from launcher.analysis.mixture.observations import Array, Observations, choose_metrics, listing
+from launcher.analysis.mixture.observations import Array, Observations, choose_metrics
 from launcher.analysis.mixture.sheets import Row, Sheet, read_sheet
-from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean, some
 
 ROUNDING = 0.03  # how far from 1 a row of rounded weights may sum
 
@@ -17,11 +17,11 @@ def from_tables(mixtures_path: str, losses_path: str, asked: Sequence[str], inde
     mixture_rows, loss_rows = _by_index(mixtures), _by_index(losses)
     keys = sorted(mixture_rows.keys() & loss_rows.keys(), key=lambda key: (len(key), key))
     if not keys:
-        theirs, ours = listing(list(mixture_rows), 3), listing(list(loss_rows), 3)
+        theirs, ours = some(list(mixture_rows)), some(list(loss_rows))
         message = f"shares no index with {mixtures.path}: {ours} against {theirs}. Name the column with --index."
         raise Refused(Problem(losses.path, message))
     if not asked and len(losses.columns) != 1:
-        raise Refused(Problem("--metric", f"is needed. {losses.path} has: {listing(losses.columns)}."))
+        raise Refused(Problem("--metric", f"is needed. {losses.path} has: {some(losses.columns, 20)}."))
     metrics = choose_metrics(asked or losses.columns, losses.columns, losses.path)
     domains = tuple(column for column in mixtures.columns if not mixtures.is_text(column))
     weights = _weights(mixtures, [mixture_rows[key] for key in keys], domains)
@@ -30,13 +30,13 @@ def from_tables(mixtures_path: str, losses_path: str, asked: Sequence[str], inde
 
     warnings = [*_unmatched(mixtures, loss_rows, losses.path), *_unmatched(losses, mixture_rows, mixtures.path)]
     if texts := [column for column in mixtures.columns if column not in domains]:
-        warnings.append(f"{mixtures.path}: columns without numbers are not taken as domains: {listing(texts)}.")
+        warnings.append(f"{mixtures.path}: columns without numbers are not taken as domains: {some(texts, 20)}.")
     if gaps := [
         f"row {loss_rows[key].number}, column {list(metrics)[int(np.argmin(np.isfinite(row)))]}"
         for key, row, is_usable in zip(keys, values, usable, strict=True)
         if not is_usable
     ]:
-        warnings.append(f"{losses.path}: left out {len(gaps):,} with a blank or NaN value: {listing(gaps, 5)}.")
+        warnings.append(f"{losses.path}: left out {len(gaps):,} with a blank or NaN value: {some(gaps, 5)}.")
     return Observations(
         source=f"{mixtures.path} and {losses.path}",
         domains=domains,
@@ -61,7 +61,7 @@ def read_candidates(path: str, domains: Sequence[str], index: str | None) -> tup
         if name not in sheet.columns
     ]
     problems += [
-        Problem(f"{path}, column {name}", f"is not one of the fit's domains, {listing(domains)}. Rename or remove it.")
+        Problem(f"{path}, column {name}", f"is not one of the fit's domains, {some(domains, 20)}. Rename or remove it.")
         for name in extra
         if not sheet.is_text(name)
     ]
@@ -88,7 +88,7 @@ def _by_index(sheet: Sheet) -> dict[str, Row]:
 
 def _unmatched(sheet: Sheet, others: dict[str, Row], other_path: str) -> list[str]:
     alone = [f"{row.index} (row {row.number})" for row in sheet.rows if row.key not in others]
-    message = f"{sheet.path}: left out {len(alone):,} whose index is not in {other_path}: {listing(alone, 5)}."
+    message = f"{sheet.path}: left out {len(alone):,} whose index is not in {other_path}: {some(alone, 5)}."
     return [message] if alone else []
 
 

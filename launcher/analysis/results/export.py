@@ -19,7 +19,7 @@ def cell(value: Any) -> str:
 
 
 def param(value: Any) -> str:
-    """In full if someone may have typed it, and rounded if it was computed or sampled."""
+    """A param as text: in full if someone may have typed it, and rounded if it was computed or sampled."""
     return f"{value:.4g}" if isinstance(value, float) and len(repr(value)) > 12 else cell(value)
 
 

@@ -47,7 +47,7 @@ def render(
     if grouped:
         parts += [document.heading("Groups"), document.table(grouped.cells, _marks(grouped, goal), sortable=True)]
         parts.append(document.note(grouped.about))
-    kinds = ["best" if row is best else "bad" if row.is_bad else "faint" * bool(row.note) for row in table.rows]
+    kinds = ["best" if row is best else "bad" if row.is_bad else "faint" if row.note else "" for row in table.rows]
     parts += [document.heading("Runs"), document.table(cells, kinds, sortable=True)]
     parts.append(document.note("Click a heading to sort. Green: best. Red: failed, or not finite. Grey: unfinished."))
     parts.append(document.heading("Curves"))
@@ -81,8 +81,8 @@ def _summary(table: Table, goal: Order | None, best: Row | None, tally: str) -> 
     if goal and best:
         score = f"{best.metrics[goal.key]:.6g}"
         pairs = [(f"{'Highest' if goal.descending else 'Lowest'} {goal.key}", score), ("Run", best.run.id)]
-        settings = _settings(best, table, ", ")
-        pairs += [("With", settings)] * bool(settings)
+        if settings := _settings(best, table, ", "):
+            pairs.append(("With", settings))
         if any(row.weights != best.weights for row in table.rows if row.weights) and best.weights:
             shares = sorted(best.weights.items(), key=lambda item: -item[1])
             pairs.append(("Mixture", ", ".join(f"{domain} {weight:.3g}" for domain, weight in shares)))

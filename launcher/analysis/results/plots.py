@@ -24,12 +24,15 @@ _DOMAIN = "weight of "
 
 def curves(rows: Sequence[Row], of_run: Mapping[int, list[Curve]], metrics: Sequence[str], names: Mapping[int, str],
            best: Row | None) -> list[str]:  # fmt: skip
-    """The first rows get colours, and the rest form a grey backdrop. `of_run` and `names` are by Row.key."""
+    """A chart a metric, with the first rows in colour and the rest grey. `of_run` and `names` are by Row.key."""
     drawn = [row for row in rows if of_run[row.key]]
     coloured = drawn if len(drawn) <= len(COLOURS) else drawn[:5]
     colours = dict(zip((row.key for row in coloured if row is not best), COLOURS, strict=False))
     colours.update({best.key: "best"} if best else {})
-    kinds = {row.key: colours.get(row.key, "faint" + " bad" * row.is_bad) + " dashed" * bool(row.note) for row in drawn}
+    kinds = {}
+    for row in drawn:
+        colour = colours.get(row.key, "faint bad" if row.is_bad else "faint")
+        kinds[row.key] = f"{colour} dashed" if row.note else colour
     charts: dict[tuple[str, str], list[Line]] = {}
     for row in reversed(drawn):  # the best on top
         for curve in of_run[row.key]:
@@ -43,7 +46,8 @@ def curves(rows: Sequence[Row], of_run: Mapping[int, list[Curve]], metrics: Sequ
     if not figures:
         return []
     entries = [(kinds[row.key], names[row.key]) for row in coloured]
-    entries += [("faint", f"{len(drawn) - len(coloured):,} more")] * (len(drawn) > len(coloured))
+    if len(drawn) > len(coloured):
+        entries.append(("faint", f"{len(drawn) - len(coloured):,} more"))
     about = "Point at a line for its run. Dashed: unfinished, or not finite. What blew up leaves through the top."
     return [document.legend(entries), document.grid(figures), document.note(about)]
 
@@ -55,13 +59,15 @@ def swept_keys(table: Table, metric: str, names: Mapping[int, str], best: Row | 
     keys = list(_keys(table))
     figures = [_against(key, values, rows, metric, names, best) for key, values in keys[:MOST_KEYS]]
     about = f"Green: the best run. Hollow: unfinished. Dashed red: {metric} is not finite there, or off the scale."
-    about += " Line: the median of completed runs." * any("<polyline" in figure for figure in figures)
-    about += f" {len(keys) - MOST_KEYS} more keys are only in the table." * (len(keys) > MOST_KEYS)
+    if any("<polyline" in figure for figure in figures):
+        about += " Line: the median of completed runs."
+    if len(keys) > MOST_KEYS:
+        about += f" {len(keys) - MOST_KEYS} more keys are only in the table."
     return [document.grid(figures, small=len(figures) not in (1, 2, 4)), document.note(about)] if figures else []
 
 
 def _keys(table: Table) -> Iterator[tuple[str, list[Any]]]:
-    """A mixture shows as each domain's weight, in whatever form the job takes it."""
+    """Each swept key with its values. A mixture shows as each domain's weight, in whatever form the job takes it."""
     rows = table.rows
     domains = dict.fromkeys(domain for row in rows for domain in row.weights)
     weights = {domain: [row.weights.get(domain, 0.0) if row.weights else None for row in rows] for domain in domains}
@@ -110,7 +116,7 @@ def _against(
 
 
 def _value_axis(lines: Sequence[Line]) -> Axis:
-    """A run that blew up leaves through the top. The last line is the best run's."""
+    """The axis of the curves' values, cut off below a run that blew up. The last line is the best run's."""
     peaks = [max(value for _, value in line.points) for line in lines]
     limit = _limit(peaks, peaks[-1], 20)
     top = max(peak for peak in peaks if peak <= limit) if max(peaks) > limit else None
@@ -118,13 +124,13 @@ def _value_axis(lines: Sequence[Line]) -> Axis:
 
 
 def _limit(values: Sequence[float], kept: float, ratio: float) -> float:
-    """Above it, a value would flatten all the others."""
+    """The greatest value to plot. One above it would flatten all the others."""
     usual = max(kept, statistics.median_low(values))
     return usual * ratio if usual > 0 else math.inf
 
 
 def _is_geometric(levels: Sequence[float]) -> bool:
-    """As in 16, 32, 64."""
+    """Whether each level is about twice the one before, or more, as in 16, 32, 64."""
     return len(levels) > 2 and levels[0] > 0 and all(b >= 1.9 * a for a, b in itertools.pairwise(levels))
 
 
@@ -139,4 +145,4 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def _hint(row: Row, names: Mapping[int, str]) -> str:
-    return names[row.key] + f" ({row.note})" * bool(row.note)
+    return f"{names[row.key]} ({row.note})" if row.note else names[row.key]

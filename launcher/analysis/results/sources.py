@@ -39,7 +39,7 @@ def read_runs(
 
 
 def find(names: Sequence[str], results_dir: str | None = None, endpoint_url: str | None = None) -> list[Found]:
-    """A name is what `launcher status` takes, or a place in a store. A run that is found twice counts once."""
+    """The runs with these names, each once. A name is what `launcher status` takes, or a place in a store."""
     if endpoint_url and not any(name.startswith(("s3://", "hf://")) for name in names):
         raise Refused(Problem("--endpoint-url", "applies only to runs named by s3:// or hf://. Name one, or drop it."))
     in_stores = {name: _in_store(name, endpoint_url) for name in names}

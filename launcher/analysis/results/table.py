@@ -37,7 +37,7 @@ class Row:
     def note(self) -> str:
         """Why this run's numbers should not be taken at face value."""
         broken = [f"{name} is {value}" for name, value in self.metrics.items() if is_not_finite(value)]
-        return "; ".join(["unfinished"] * (self.run.state != State.COMPLETED) + broken)
+        return "; ".join(broken if self.run.state == State.COMPLETED else ["unfinished", *broken])
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,11 @@ def param_named(table: Table, flag: str, key: str, also: Sequence[str] = ()) -> 
         raise Refused(Problem(flag, f"{key} could be {' or '.join(found)}. Name one in full."))
     choices = ", ".join([*table.params, *also][:20])
     hint = did_you_mean(key, [*names, *also]) or (f" Use one of: {choices}." if choices else "")
-    raise Refused(Problem(flag, f"these runs have no {'metric or ' * bool(also)}param {key}.{hint}"))
+    raise Refused(Problem(flag, f"these runs have no {'metric or ' if also else ''}param {key}.{hint}"))
 
 
 def sort_rows(table: Table, order: Order | None) -> Table:
-    """By a metric, completed runs come first: a loss from half a run does not compete with them."""
+    """Sort the table. By a metric, completed runs come first: a loss from half a run does not compete with them."""
     rows = sorted(table.rows, key=lambda row: [rank(row.params.get(name)) for name in table.params])
     if order:
         rows = ordered(rows, [_value(row, order) for row in rows], order.descending)
@@ -122,7 +122,7 @@ def sort_rows(table: Table, order: Order | None) -> Table:
 
 
 def ordered(items: Sequence[Any], values: Sequence[Any], descending: bool) -> list[Any]:
-    """Items without a usable value come last in either direction."""
+    """Sort items by their values. Those without a usable value come last in either direction."""
     pairs = sorted(zip(items, values, strict=True), key=lambda pair: rank(pair[1]), reverse=descending)
     return [item for item, _ in sorted(pairs, key=lambda pair: not is_usable(pair[1]))]
 
@@ -144,7 +144,7 @@ def is_usable(value: Any) -> bool:
 
 
 def canonical(value: Any) -> str:
-    """Unlike ==, this tells 1 from true and finds NaN equal to itself."""
+    """A value as text to compare by. Unlike ==, this tells 1 from true and finds NaN equal to itself."""
     return json.dumps(value, sort_keys=True)
 
 
@@ -153,12 +153,7 @@ def _row(key: int, run: RunStatus, spec: RunSpec | None, params: dict[str, Any])
     if not (spec and spec.mixture):
         return Row(run, params, metrics, key)
     columns = (
-        "job.args"
-        if name.startswith("args.")
-        else name.removeprefix("params.")
-        if name.startswith("params.")
-        else f"job.{name}"
-        for name in spec.mixture_keys
+        "job.args" if name.startswith("args.") else f"job.{name}".removeprefix(_PARAMS) for name in spec.mixture_keys
     )
     return Row(run, params, metrics, key, spec.mixture.get("weights") or {}, tuple(columns))
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from launcher.analysis import columns
 from launcher.base.problems import Problem, Refused
 from launcher.cli.arguments import INCOMPLETE, Parser, command_parser
 from launcher.cli.display import text
@@ -50,7 +51,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def make_parser(action: str | None = None) -> Parser:
-    """With no action, the one that explains them."""
+    """The parser of an action or, with none, the one that lists the actions."""
     parser = command_parser("checkpoints")
     if action is None:
         _add_shared(parser)
@@ -151,7 +152,7 @@ def _ask(question: str) -> bool:
 
 
 def _convert(flags: argparse.Namespace) -> int:
-    """The job does it, since only jobs import torch."""
+    """Run the convert job in a process of its own, since only jobs import torch."""
     values = {name: getattr(flags, name) for name in ("uri", "to", "converter", "shard_size", "endpoint_url")}
     words = [f"--{name}={value}" for name, value in values.items() if value is not None]
     words += [f"--{name}" for name in ("force", "json") if getattr(flags, name)]
@@ -177,10 +178,8 @@ def _bar(label: str) -> Iterator[tuple[Progress | None, Progress | None]]:
         return
     from rich import console, progress
 
-    columns = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
-    with progress.Progress(
-        label, *columns, progress.TimeRemainingColumn(), console=console.Console(stderr=True)
-    ) as bar:
+    parts = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+    with progress.Progress(label, *parts, progress.TimeRemainingColumn(), console=console.Console(stderr=True)) as bar:
         task = bar.add_task(label, total=None)
         yield (lambda size: bar.advance(task, size)), (lambda size: bar.update(task, total=size))
 
@@ -207,4 +206,4 @@ def _table(found: list[Found]) -> str:
         step = "" if stored.step is None else str(stored.step)
         cells = [stored.key, step, text.size(stored.size), one.state, "yes" if one.converted else "no", metrics]
         rows.append([text.plain(cell) for cell in cells])
-    return "\n".join(text.aligned(rows))
+    return "\n".join(columns.aligned(columns.without_empty(rows)))

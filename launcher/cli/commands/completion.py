@@ -155,7 +155,7 @@ def _words(line: str) -> tuple[list[str], bool]:
 
 
 def _for_bash(found: list[str], word: str, quoted: bool) -> Iterator[str]:
-    """bash replaces only what follows the last = or :, and neither escapes it nor ends the word."""
+    """Cut, escape and end the candidates for bash, which replaces only what follows the last = or :."""
     replaced = re.sub(r"\\(.)", r"\1", os.environ.get("COMP_WORD", word))
     kept = len(word) - len(replaced) if word.endswith(replaced) else 0
     for each in found:

@@ -58,12 +58,13 @@ def _facts(machine: Machine, executor: str) -> Iterator[tuple[str, str]]:
         for group in requests(executor).node_groups(machine):
             size = f"{text.count(group.nodes, 'node')}, {group.most_gpus} GPUs a node at most"
             limit = text.duration(group.max_time_s) if group.max_time_s else "no time limit"
-            yield group.kind, f"{group.name}{'*' * group.is_default}: {size}, {limit}"
+            yield group.kind, f"{group.name}{'*' if group.is_default else ''}: {size}, {limit}"
         return
     yield "CPUs", f"{machine.cpus} usable"
     yield "memory", text.size(machine.memory_bytes)
     small = machine.shm_bytes is not None and machine.shm_bytes < _SMALL_SHM
-    yield "/dev/shm", text.size(machine.shm_bytes) + " (so small that loader workers may die of a bus error)" * small
+    warning = " (so small that loader workers may die of a bus error)" if small else ""
+    yield "/dev/shm", text.size(machine.shm_bytes) + warning
     yield "driver", machine.driver or "no NVIDIA or AMD driver answers"
     if machine.visible is not None:
         yield "visible", f"CUDA_VISIBLE_DEVICES={machine.visible}"

@@ -78,6 +78,6 @@ def _print_study(study: Study, out: TextIO) -> None:
         print(f"\nNo run completed with a finite {study.objective.metric}, so there is no best.", file=out)
 
 
-def _print(shown: str | None) -> None:
+def _print(shown: str) -> None:
     if shown:
         print(shown.rstrip("\n"))

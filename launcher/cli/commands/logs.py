@@ -31,7 +31,7 @@ def main(argv: list[str]) -> int:
             raise Refused(Problem("--attempt", f"{run.id} has had {text.count(run.attempt_count, 'attempt')}."))
         run = replace(run, attempt_count=flags.attempt)
     if not run.attempt_count:
-        print(f"{run.id} is {run.state}, and has no log{' yet' * flags.follow}.", file=sys.stderr)
+        print(f"{run.id} is {run.state}, and has no log{' yet' if flags.follow else ''}.", file=sys.stderr)
     stream = LogStream(1 if flags.all else run.attempt_count, sys.stdout)
     stream.copy(run)
     if flags.follow:

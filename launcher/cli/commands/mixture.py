@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from launcher.analysis import columns
 from launcher.analysis.results import export
 from launcher.base.problems import Problem, Refused
 from launcher.base.records import write_bytes
@@ -150,4 +151,4 @@ def _print_report(found: "Report", command: str | None, out: TextIO) -> None:
 
 
 def _print_rows(rows: Sequence[Sequence[str]], out: TextIO) -> None:
-    print(*text.aligned([[text.plain(cell) for cell in row] for row in rows]), sep="\n", file=out)
+    print(*columns.aligned([[text.plain(cell) for cell in row] for row in rows]), sep="\n", file=out)

@@ -48,8 +48,10 @@ def main(argv: list[str]) -> int:
     plan = plan_sweep(composition, look=machines.look)
     if plan.problems:
         raise Refused(*preflight(plan, machines.only).problems, total_runs=plan.total)
-    for note in plan.notes + [f"Only the first of {len(plan.runs):,} runs is rehearsed."] * (len(plan.runs) > 1):
+    for note in plan.notes:
         print(f"note: {note}", file=out)
+    if len(plan.runs) > 1:
+        print(f"note: Only the first of {len(plan.runs):,} runs is rehearsed.", file=out)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the scratch run is cleared away then too
         signal.signal(number, signal.default_int_handler)
     lines = checklist(

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from launcher.analysis import columns
 from launcher.analysis.html import markdown
 from launcher.analysis.html.document import Number
 from launcher.analysis.results import export, groups, sources, table
@@ -121,7 +122,7 @@ def _print(cells: Cells, form: str) -> None:
     if form == "md":
         print(markdown.table(rows))
         return
-    heading, *lines = text.aligned(rows)
+    heading, *lines = columns.aligned(columns.without_empty(rows))
     print(text.paint(heading, "heading", sys.stdout), *lines, sep="\n")
 
 

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Iterator
 
+from launcher.analysis import columns
 from launcher.base import codec
 from launcher.cli.arguments import Parser, add_json, runs_parser
 from launcher.cli.display import text
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> int:
         if values:
             print(f"\n{heading}", *(f"  {name}: {text.plain(str(value))}" for name, value in values.items()), sep="\n")
     if history.attempts:
-        print("", *text.aligned(list(_attempt_rows(run, history))), sep="\n")
+        print("", *columns.aligned(columns.without_empty(list(_attempt_rows(run, history)))), sep="\n")
     return 0
 
 
@@ -75,6 +76,6 @@ def _attempt_rows(run: RunStatus, history: History) -> Iterator[tuple[str, ...]]
             "" if attempt.exit_code is None else str(attempt.exit_code),
             attempt.worker.host,
             " ".join(filter(None, (",".join(attempt.devices), attempt.gpu_name))),
-            code.commit[:8] + "+changes" * bool(code.dirty) if code and code.commit else "",
+            code.commit[:8] + ("+changes" if code.dirty else "") if code and code.commit else "",
             (attempt.resumed_from or "").removeprefix(run.dir + "/"),
         )

@@ -77,7 +77,7 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(composition: Composition, machines: Machines) -> Plan:
-    """Each point by itself: as runs, those that differ only in their device would be one."""
+    """Plan each point separately, because points that differ only in their device would otherwise be one run."""
     planner, points = Planner(composition, machines.look), expand(composition.axes, [])
     plans = [plan_points(planner, replace(points, settings=[settings])) for settings in points.settings]
     problems = [replace(problem, run=index) for index, plan in enumerate(plans) for problem in plan.problems]
@@ -92,7 +92,7 @@ def _plan(composition: Composition, machines: Machines) -> Plan:
 
 
 def _plan_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flags: argparse.Namespace) -> Plan:
-    """The searches, each as far along as it has come. One that a lower time limit ended goes on. Raises Refused."""
+    """Plan the searches, continuing each that a lower time limit ended. Raises Refused."""
     ended: dict[int, RunSpec] = {}  # by index: the search before, where it has used all the time that is given now
     settled: set[int] = set()
     while True:

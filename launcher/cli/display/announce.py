@@ -77,7 +77,9 @@ def show_projection(projection: Projection, out: TextIO) -> None:
         )
         work = f"{projection.hours:,.2f} hours of runs in {text.count(projection.slices, 'time slice')}"
         rest = f" Not counted: {text.count(projection.unknown, 'run')} with neither." if projection.unknown else ""
-        print(f"From {projection.basis}: {'at most ' * (not projection.measured)}{work}, at {price}.{rest}", file=out)
+        print(
+            f"From {projection.basis}: {'' if projection.measured else 'at most '}{work}, at {price}.{rest}", file=out
+        )
     if projection.too_few_retries:
         runs = text.count(projection.too_few_retries, "run")
         print(f"note: {runs} would need more slices than job.retries.timeout allows.", file=out)

@@ -27,7 +27,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, stream: bool = False) -> list[RunStatus]:
-    """Follows the runs if the flags or their executor call for that. Returns them as they then stand."""
+    """Print the launch, and follow its runs if the flags or their executor call for that. Returns the runs."""
     checked, runs, out, began = launched.checked, launched.runs, output(flags), time.monotonic()
     for note in checked.notes:
         print(f"note: {note}", file=out)

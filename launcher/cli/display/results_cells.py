@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from launcher.analysis import columns
 from launcher.analysis.html.document import Number
 from launcher.analysis.results import export, groups, table
 from launcher.cli.display import text
@@ -12,9 +13,9 @@ Cells = list[list[Any]]  # the headings, then the rows
 
 
 def for_page(cells: Cells) -> Cells:
-    """Without empty columns."""
+    """The cells for an HTML table, without empty columns."""
     shown = [[each if isinstance(each, Number) else _param(each) for each in row] for row in cells]
-    return [list(row) for row in zip(*(column for column in zip(*shown, strict=True) if any(column[1:])), strict=True)]
+    return list(map(list, columns.without_empty(shown)))
 
 
 def run_cells(results: table.Table, exact: bool) -> Cells:
@@ -44,7 +45,7 @@ def group_cells(results: table.Table, summary: Sequence[groups.Group], exact: bo
 
 
 def _headings(params: Sequence[str], metrics: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Jobs often report a param such as lr as a metric too, and no two columns may share a name."""
+    """Unique headings for the params and the metrics. Jobs often report a param such as lr as a metric too."""
     return (
         [f"params.{name}" if name in (*metrics, *_OWN_COLUMNS) else name for name in params],
         [f"metrics.{name}" if name in _OWN_COLUMNS else name for name in metrics],

@@ -10,13 +10,13 @@ from launcher.runs.states import State
 from launcher.runs.status import RunStatus
 
 _START_S = 3.0
-_MOST_TELLING = (
+_ROW_PRIORITY = (
     State.RUNNING, State.FAILED, State.UNKNOWN, State.INTERRUPTED, State.PENDING, State.COMPLETED,
     State.CANCELLED,
 )  # fmt: skip
 
 
-class Census:
+class RunCounts:
     """The runs by state, kept up from what changes, so that drawing costs the same however long the sweep is."""
 
     def __init__(self, runs: list[RunStatus]) -> None:
@@ -47,15 +47,15 @@ class Census:
     def running(self) -> list[RunStatus]:
         return [self._runs[index] for index in sorted(self._indices[State.RUNNING])]
 
-    def most_telling(self, room: int) -> list[RunStatus]:
+    def most_relevant(self, room: int) -> list[RunStatus]:
         """The runs that deserve a row when not all fit, in their own order."""
         if not self._rows or self._rows[0] != room:
-            ranked = (index for state in _MOST_TELLING for index in heapq.nsmallest(room, self._indices[state]))
+            ranked = (index for state in _ROW_PRIORITY for index in heapq.nsmallest(room, self._indices[state]))
             self._rows = room, sorted(itertools.islice(ranked, room))
         return [self._runs[index] for index in self._rows[1]]
 
     def time_left(self) -> float | None:
-        """From the mean time of completed runs, at the present number of runs at once."""
+        """Estimate the seconds left, from the mean time of completed runs and the number now running."""
         running = [text.elapsed(run) or 0.0 for run in self.running()]
         if not (self._times and running):
             return None

@@ -43,12 +43,12 @@ def plain(text: str) -> str:
 
 
 def shell_line(words: Sequence[str]) -> str:
-    """`shlex.join`, in one look where no word needs quotes."""
+    """The words as `shlex.join` gives them, but faster where none needs quotes."""
     return " ".join(words) if all(words) and _NO_QUOTES.fullmatch("".join(words)) else shlex.join(words)
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
@@ -105,26 +105,15 @@ def tally(runs: Iterable[RunStatus]) -> str:
 
 
 def spending(runs: Sequence[RunStatus]) -> str:
-    """A sentence to append, or nothing for runs that had no GPU and no price."""
+    """A sentence on GPU-hours and cost so far, or nothing for runs that had no GPU and no price."""
     gpu_hours, costs = sum(run.gpu_hours for run in runs), [run.cost for run in runs if run.cost is not None]
     unpriced = sum(run.cost is None and run.gpu_hours > 0 for run in runs)
-    price = f"cost {money(sum(costs))}" + f" plus {count(unpriced, 'run')} of unknown price" * bool(unpriced)
+    price = f"cost {money(sum(costs))}" + (f" plus {count(unpriced, 'run')} of unknown price" if unpriced else "")
     return f" So far {gpu_hours:.2f} GPU-hours, {price if costs else 'cost unknown'}." if gpu_hours or costs else ""
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Pad cells to their column's width. A column that is empty below its heading is left out."""
-    kept = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in kept]
-    return [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in zip(*kept, strict=True)]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    return ["  ".join(row).rstrip() for row in _columns(rows)]
-
-
 def short_ids(ids: list[str], room: int) -> list[str]:
-    """Ids that are too long lose the experiment they share, then most of their hash. Each still selects its run."""
+    """Shorten ids to fit: drop the experiment they share, then most of their hash. Each still selects its run."""
     if max(map(len, ids), default=0) > room and len({name.partition("/")[0] for name in ids}) == 1:
         ids = [name.partition("/")[2] or name for name in ids]
     if max(map(len, ids), default=0) > room:
@@ -134,7 +123,9 @@ def short_ids(ids: list[str], room: int) -> list[str]:
 
 
 def run_table(runs: Sequence[RunStatus], stream: TextIO, *, fit: bool = False) -> list[str]:
-    """On a terminal, ids and metrics give way to its width. With `fit`, so does all else, and no line wraps."""
+    """The lines of a table of runs. On a terminal, ids and metrics are cut to its width; with `fit`, all is."""
+    from launcher.analysis import columns  # not at start-up
+
     coloured = is_terminal(stream)
     width = shutil.get_terminal_size().columns if coloured else sys.maxsize
     room = max(24, width // 2 - 4)
@@ -151,7 +142,7 @@ def run_table(runs: Sequence[RunStatus], stream: TextIO, *, fit: bool = False) -
             "  ".join(filter(None, (metrics_of(run), run.detail))),
         ))  # fmt: skip
     lines = []
-    for run_or_heading, cells in zip([None, *runs], _columns(rows), strict=False):
+    for run_or_heading, cells in zip([None, *runs], columns.padded(columns.without_empty(rows)), strict=False):
         style = run_or_heading.state if run_or_heading else "heading"
         line = "  ".join(cells).rstrip()
         if len(line) > width and (fit or not (run_or_heading and run_or_heading.detail)):
@@ -180,7 +171,7 @@ def refusal(refused: Refused, *, launching: bool) -> str:
             ranks[line] = seen[key] = seen[key] + 1
         lines = [*sorted(lines, key=ranks.__getitem__)[:_MOST_PROBLEMS], f"and {len(lines) - _MOST_PROBLEMS:,} more"]
     body = "".join("\n  " + line.replace("\n", "\n    ") for line in lines)
-    return f"{heading}{'; nothing was submitted' * launching}.{body}"
+    return f"{heading}{'; nothing was submitted' if launching else ''}.{body}"
 
 
 def _shorten(text: str, width: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from launcher.cli.display import text
-from launcher.cli.display.run_counts import Census
+from launcher.cli.display.run_counts import RunCounts
 from launcher.control import query
 from launcher.host.query import LOG_CHUNK
 from launcher.runs import states
@@ -90,19 +90,19 @@ def _announcer(runs: list[RunStatus], out: TextIO) -> Callable[[RunStatus], None
 
 def _plain_lines(runs: list[RunStatus], out: TextIO) -> Update:
     announce = _announcer(runs, out)
-    census, reported = Census(runs), time.monotonic()
+    counts, reported = RunCounts(runs), time.monotonic()
 
     def update(changed: list[int]) -> None:
         nonlocal reported
-        census.note(changed)
+        counts.note(changed)
         for index in changed:
             announce(runs[index])
         if time.monotonic() - reported > _PROGRESS_LINE_S:
             reported = time.monotonic()
-            for run in census.running():
+            for run in counts.running():
                 if run.metrics:
                     print(f"{time.strftime('%H:%M:%S')} {run.id} {text.metrics_of(run)}", file=out)
-            print(f"{time.strftime('%H:%M:%S')} {census.progress()}", file=out, flush=True)
+            print(f"{time.strftime('%H:%M:%S')} {counts.progress()}", file=out, flush=True)
 
     return update
 
@@ -137,21 +137,21 @@ def _live_table(runs: list[RunStatus], out: TextIO) -> Iterator[Update]:
     from rich.table import Table
     from rich.text import Text
 
-    census, due = Census(runs), 0.0
+    counts, due = RunCounts(runs), 0.0
 
     def update(changed: list[int]) -> None:
         nonlocal due
-        census.note(changed)
+        counts.note(changed)
         if time.monotonic() < due:
             return
         cpu = time.process_time()
         room = max(3, shutil.get_terminal_size().lines - 6)
-        lines = text.run_table(census.most_telling(room), out, fit=True)
+        lines = text.run_table(counts.most_relevant(room), out, fit=True)
         if len(runs) > room:
             lines.append(f"and {len(runs) - room:,} more")
-        done = len(runs) - census.count(*states.LIVE)
+        done = len(runs) - counts.count(*states.LIVE)
         footer = Table.grid(padding=(0, 1))
-        footer.add_row(ProgressBar(len(runs), done, width=16), f"{done:,}/{len(runs):,}", census.progress())
+        footer.add_row(ProgressBar(len(runs), done, width=16), f"{done:,}/{len(runs):,}", counts.progress())
         live.update(Group(Text.from_ansi("\n".join(lines), no_wrap=True), footer), refresh=True)
         due = time.monotonic() + min(_SLOWEST_REDRAW_S, max(_REDRAW_S, (time.process_time() - cpu) / _SHARE))
 

@@ -49,7 +49,7 @@ def app_in(folders: Sequence[str], name: str) -> App:
 
 
 def _folders_below(folder: str, depth: int = 4) -> Iterable[str]:
-    """A config may lie at the top of a project, so this keeps out of folders that hold only data."""
+    """The folders below that hold YAML. A config may lie at the top of a project, beside folders of data."""
     for child in Path(folder).glob("[!.]*/") if depth else ():
         if os.path.isdir(child) and (any(child.glob("*.yaml")) or any(child.glob("*/*.yaml"))):
             yield str(child)
@@ -101,7 +101,7 @@ def _decorator_arguments(script: str) -> dict[str, str] | None:
 
 
 def compose_app(app: App, choices: Sequence[str], primary: Tree | None = None) -> Composed:
-    """`primary` stands in for the primary config's file. This takes a tenth of a second, so keep the result."""
+    """Compose an app's config, with `primary` for its primary file. This takes a tenth of a second, so keep it."""
     missing: list[str] = []
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")

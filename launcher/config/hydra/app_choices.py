@@ -11,7 +11,7 @@ from launcher.config.values import Tree, as_text, plain
 
 
 class AppChoices:
-    """For `pass_params: hydra`, where a value in the config file would not choose anything."""
+    """Turns params into group choices for `pass_params: hydra`, where a value in the config file chooses nothing."""
 
     def __init__(self, file: str, primary: Tree) -> None:
         self._app = app.app_in([os.path.dirname(file)], "config")

@@ -8,31 +8,25 @@ from typing import Any
 
 from launcher.base.problems import Refused
 from launcher.config.schema import GROUPS, Config
-from launcher.config.values import Tree
+from launcher.config.values import Tree, below
 
 
 def overrides(given: Sequence[str], word: str, config_dirs: Sequence[str]) -> Iterator[str]:
     key, equals, _ = word.lstrip("+~").partition("=")
     prefix = word[: len(word) - len(word.lstrip("+~"))]
     *parents, last = key.split(".")
-    node = _below(_shape(Config), parents)
+    node = below(_shape(Config), parents)
     if equals:
         start = word[: max(word.index("="), word.rfind(",")) + 1]
-        values = _below(node, [last]) if parents else _options(key, config_dirs)
+        values = below(node, [last]) if parents else _options(key, config_dirs)
         return (start + value for value in (values if isinstance(values, tuple | list) else ()))
     if parents and not (isinstance(node, dict) and node):  # a map, whose entries only the config knows
-        node = _below(_composed(given, config_dirs), parents)
+        node = below(_composed(given, config_dirs), parents)
     start = prefix + "".join(f"{parent}." for parent in parents)
     names = [f"{group}=" for group in GROUPS if not parents]
     for name, child in node.items() if isinstance(node, dict) else ():
         names.append(f"{name}{'.' if isinstance(child, dict) else '='}")
     return (start + name for name in names)
-
-
-def _below(node: Any, keys: Sequence[str]) -> Any:
-    for key in keys:
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
 
 
 def _shape(kind: Any) -> Tree | tuple[str, ...]:

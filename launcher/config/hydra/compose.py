@@ -10,10 +10,11 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import OmegaConf
 
 from launcher.base.problems import Problem, Refused
+from launcher.base.secrets import masked
 from launcher.config.hydra.loader import Base, Loader, first_point
 from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.context import Context
-from launcher.config.values import Tree, as_text, mask, section
+from launcher.config.values import Tree, as_text, section
 from launcher.runs import tuned
 
 
@@ -36,7 +37,7 @@ class Composition:
     def typed(self) -> tuple[str, ...]:
         values = [axis.prefix + axis.key if axis.swept else axis.text for axis in self.axes]
         folders = [f"--config-dir={name}" for name in self.loader.config_dirs]
-        return tuple(map(mask, [*folders, *values, *self.hydra_overrides]))
+        return tuple(map(masked, [*folders, *values, *self.hydra_overrides]))
 
     def base(self, choices: Sequence[Setting]) -> Base:
         key = self._key(choices)

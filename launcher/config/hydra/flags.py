@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import dump
 
 from launcher.base.problems import Problem, Refused, did_you_mean
-from launcher.base.secrets import SUFFIXES, is_secret_value
+from launcher.base.secrets import SUFFIXES, is_secret_value, masked
 from launcher.config.assemble import Assembler
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
@@ -24,7 +24,7 @@ from launcher.config.hydra.overrides import split_key
 from launcher.config.mixture.definition import as_shown
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.schema import DEFAULTS, GROUPS, MOUNT_PREFIX, Config, Mixture
-from launcher.config.values import Tree, Verbatim, mask, merge, plain, section
+from launcher.config.values import Tree, Verbatim, merge, plain, section
 
 _ASSIGNED_SECRET = re.compile(rf"((?:{'|'.join(SUFFIXES)})\\?[=:])(?!\$\{{)[^\s,\]}}]+")
 
@@ -68,7 +68,7 @@ def show_info(composition: Composition, what: str = "all") -> str:
     finally:
         hydra_module.log = previous
     config = "\nConfig\n******\n" + show_cfg(composition) if what in ("all", "config") else ""
-    return mask(text.getvalue()) + config
+    return masked(text.getvalue()) + config
 
 
 def group_options(config_dirs: Sequence[str] = ()) -> dict[str, list[str]]:
@@ -95,7 +95,7 @@ def _job_node(composition: Composition, resolve: bool) -> Tree:
     check(Config, {key: value for key, value in shown.items() if not key.startswith(MOUNT_PREFIX)}, "", wrong)
     problems += [problem for problem in wrong if problem.message.startswith("unknown key")]
     if problems:
-        raise Refused(*(Problem(mask(problem.key), mask(problem.message)) for problem in problems))
+        raise Refused(*(Problem(masked(problem.key), masked(problem.message)) for problem in problems))
     merged: Tree = merge(DEFAULTS, plain(shown))
     return merged
 
@@ -112,16 +112,16 @@ def _hydra_node(composition: Composition, resolve: bool) -> Any:
             if key not in ("overrides", "sweep") and OmegaConf.is_config(child := cfg.hydra.get(key)):
                 node[key] = OmegaConf.to_container(child, resolve=True, enum_to_str=True)
     except OmegaConfBaseException as error:
-        raise Refused(Problem(str(error.full_key), mask(str(error).splitlines()[0]))) from None
+        raise Refused(Problem(str(error.full_key), masked(str(error).splitlines()[0]))) from None
     return {key: node[key] for key in keys}
 
 
 def _hidden(node: Any, name: str = "") -> Any:
-    """Without the values of secrets, whether they came from the environment or were typed beside a secret's name."""
+    """`node` without the values of secrets, whether from the environment or typed beside a secret's name."""
     if isinstance(node, dict):
         return {key: _hidden(value, str(key)) for key, value in node.items()}
     if isinstance(node, list):
         return [_hidden(value) for value in node]
     if name.isupper() and is_secret_value(name, str(node)) and not str(node).startswith("${"):
         return "***"
-    return _ASSIGNED_SECRET.sub(r"\1***", mask(node)) if isinstance(node, str) else node
+    return _ASSIGNED_SECRET.sub(r"\1***", masked(node)) if isinstance(node, str) else node

@@ -66,7 +66,7 @@ def keep_text(keys: Keys, value: Any, text: str) -> Any:
 
 
 def _extending_built_in(tree: Tree, config_path: str, file: Path) -> Tree:
-    """A file that names itself among its defaults means the built-in option that it hides."""
+    """Point a defaults entry that names the file itself at the built-in option that the file hides."""
     own = _stem(config_path)
 
     def redirected(entry: Any) -> Any:
@@ -132,7 +132,7 @@ class GroupFiles(ConfigSource):
         return next((file for file in files if os.path.isfile(file)), None)
 
     def _shows(self, config_path: str) -> bool:
-        """The rest of a user's folder may belong to their own Hydra app."""
+        """Whether Hydra may see this path. The rest of a user's folder may belong to their own Hydra app."""
         top = config_path.partition("/")[0]
         if self.provider == "project":
             return not top or top in GROUPS or f"{config_path}/".startswith("hydra/launcher/")

@@ -11,7 +11,7 @@ from launcher.base.problems import Problem, Refused
 from launcher.config import edit
 from launcher.config.hydra.overrides import Setting
 from launcher.config.units import seconds, size_bytes
-from launcher.config.values import Tree, as_text, leaves, plain, section, shown
+from launcher.config.values import Tree, as_text, below, leaves, plain, section, shown
 
 _OPEN = {"hardware.gpus": "auto", "job.distributed": "none"}  # values that leave the choice open
 _FOLDERS = "does not place a run's folder. Set results_dir for the folder of all runs, or run_name for one run's."
@@ -40,7 +40,7 @@ _FOR_THE_APP = "If it is meant for your own Hydra app, put it in job.args."
 
 
 @dataclass(frozen=True)
-class Given:
+class JobKeys:
     env_set: Tree
     env_copy: list[str]
     job_name: str | None  # None unless the user set one
@@ -50,7 +50,7 @@ class Given:
     notes: list[str]
 
 
-def take(hydra: DictConfig) -> Given:
+def take(hydra: DictConfig) -> JobKeys:
     """Read the settings, and clear those that Hydra would act on or show."""
     written = cast(Tree, OmegaConf.to_container(hydra, enum_to_str=True))
     job, sweeper = written["job"], section(written, "sweeper")
@@ -68,10 +68,10 @@ def take(hydra: DictConfig) -> Given:
     needs_flag = written["mode"] == "MULTIRUN" and (in_sweeps or not is_grid)
     in_single_runs = [Problem("hydra.mode", "does not start the sweeper. Add -m.")] if needs_flag else []
     name = None if job["name"] == "launcher" else job["name"]
-    return Given(env_set, job["env_copy"], name, problems, in_sweeps, in_single_runs, notes)
+    return JobKeys(env_set, job["env_copy"], name, problems, in_sweeps, in_single_runs, notes)
 
 
-def apply(tree: Tree, given: Given, problems: list[Problem], notes: list[str]) -> Tree:
+def apply(tree: Tree, given: JobKeys, problems: list[Problem], notes: list[str]) -> Tree:
     problems += given.problems
     notes += given.notes
     if given.job_name:
@@ -87,7 +87,7 @@ def apply(tree: Tree, given: Given, problems: list[Problem], notes: list[str]) -
 
 def carry(tree: Tree, theirs: str, ours: str, value: Any, problems: list[Problem], *, replace: bool = False) -> Tree:
     """Set our key from theirs. Without `replace`, a value that ours already has must agree."""
-    old = _at(tree, ours)
+    old = below(tree, ours.split("."))
     if not replace and old not in (None, [], _OPEN.get(ours)) and _meaning(old) != _meaning(value):
         values = "to another value than it has" if ours.startswith("job.env.") else None  # either may be a secret
         cause = f"sets {ours} {values or f'to {shown(value)}, but that is already {shown(old)}'}."
@@ -101,7 +101,7 @@ def carry(tree: Tree, theirs: str, ours: str, value: Any, problems: list[Problem
 
 
 def through_resolver(value: Any) -> Any:
-    """The rest of Hydra's config is reached as ${hydra:...}."""
+    """Rewrite `${hydra.KEY}` as `${hydra:KEY}`, except for the keys that our own tree holds."""
     return re.sub(r"\$\{hydra\.(?!launcher\.|runtime\.choices)", "${hydra:", value) if type(value) is str else value
 
 
@@ -119,18 +119,12 @@ def _grid_problems(sweeper: Tree) -> Iterator[Problem]:
         yield Problem(f"hydra.sweeper.{name}", f"is not read by a grid sweep. {fix}")
 
 
-def _at(node: Any, key: str) -> Any:
-    for name in key.split("."):
-        node = node.get(name) if isinstance(node, dict) else None
-    return node
-
-
 def _is_set(written: Tree, key: str) -> bool:
-    return bool(value := _at(written, key)) and value != "???"
+    return bool(value := below(written, key.split("."))) and value != "???"
 
 
 def _meaning(value: Any) -> Any:
-    """60m agrees with 1h, and [a, b] with a,b."""
+    """A value in a form to compare, in which 60m agrees with 1h, and [a, b] with a,b."""
     text = ",".join(map(as_text, value)) if isinstance(value, list) else as_text(plain(value))
     for read in (seconds, size_bytes):
         try:

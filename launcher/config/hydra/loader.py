@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.secrets import masked
 from launcher.config import edit
 from launcher.config.hydra import job_keys, submitit_keys
 from launcher.config.hydra.group_files import PRIMARY, search_path, user_folders
@@ -28,7 +29,7 @@ from launcher.config.hydra.overrides import Axis, Setting, parse
 from launcher.config.hydra.project import read_defaults, with_defaults
 from launcher.config.resolve.context import Context
 from launcher.config.schema import DEFAULTS, GROUPS
-from launcher.config.values import Tree, as_text, mask, merge, plain, section
+from launcher.config.values import Tree, as_text, merge, plain, section
 
 _OURS = "hydra_plugins.launcher_plugin.launchers."
 _BY_EXECUTOR = _OURS + "${launcher_class:${cluster.executor}}"
@@ -42,8 +43,8 @@ class Base:
 
     tree: Tree
     choices: dict[str, str | None]
-    launcher: submitit_keys.Given
-    settings: job_keys.Given
+    launcher: submitit_keys.LauncherKeys
+    settings: job_keys.JobKeys
 
     @functools.cached_property
     def hydra(self) -> Tree:
@@ -129,7 +130,7 @@ class Loader(ConfigLoaderImpl):
             return Problem(group, "optuna is not installed. Add it: pip install hydra-optuna-sweeper")
         options = self.get_group_options(group)
         hint = did_you_mean(option, options)
-        return Problem(group, mask(f"there is no option {option!r}.{hint} The options are {', '.join(options)}."))
+        return Problem(group, masked(f"there is no option {option!r}.{hint} The options are {', '.join(options)}."))
 
     def choice_overrides(self, settings: Iterable[Setting]) -> list[str]:
         """The group choices among `settings`, after the project's own, in Hydra's grammar."""
@@ -166,7 +167,7 @@ class Loader(ConfigLoaderImpl):
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             cause = str(error) or str(error.__cause__)
             message = " ".join(cause.partition("Config search path:")[0].split())
-            raise Refused(Problem("config", mask(message))) from None
+            raise Refused(Problem("config", masked(message))) from None
         except KeyError as error:  # Hydra reads these variables as it composes
             raise Refused(Problem("hydra.job.env_copy", f"{error.args[0]} is not set. Export it.")) from None
         own = job_keys.take(cfg.hydra)
@@ -177,7 +178,7 @@ class Loader(ConfigLoaderImpl):
         return cfg, Base(with_defaults(cast(Tree, tree), self.defaults, typed), choices, launcher, own)
 
     def _load_single_config(self, default: ResultDefault, repo: Any) -> ConfigResult:
-        """The stock submitit options give only their class, so that every key that is set was set by the user."""
+        """Load one config. A stock submitit option gives only its class, so any key that is set is the user's."""
         group, _, option = (default.config_path or "").rpartition("/")
         if group != "hydra/launcher" or option not in submitit_keys.TARGETS:
             return super()._load_single_config(default, repo)
@@ -228,14 +229,14 @@ def first_point(axes: Iterable[Axis]) -> list[Setting]:
 
 
 def _for_sweeper(cfg: DictConfig, written: Any) -> Any:
-    """A project's settings for a sampling sweeper wait until one is chosen."""
+    """The project's hydra settings, without those for a sampling sweeper unless one is chosen."""
     if isinstance(written, dict) and cfg.hydra.runtime.choices.get("hydra/sweeper") == "planned":
         sweeper = section(written, "sweeper")
         return written if "_target_" in sweeper else {key: each for key, each in written.items() if key != "sweeper"}
     return written
 
 
-def _take_launcher(cfg: DictConfig, overrides: Sequence[str], job_name: str | None) -> submitit_keys.Given:
+def _take_launcher(cfg: DictConfig, overrides: Sequence[str], job_name: str | None) -> submitit_keys.LauncherKeys:
     """Move hydra.launcher's keys out of `cfg`, and put our launcher in the place of a stock submitit one."""
     keys = cast(Tree, OmegaConf.to_container(cfg.hydra.launcher)) if cfg.hydra.get("launcher") else {}
     is_from_file = bool(keys.keys() - {"_target_"})
@@ -247,15 +248,15 @@ def _take_launcher(cfg: DictConfig, overrides: Sequence[str], job_name: str | No
     executor = submitit_keys.EXECUTORS.get(target)
     if not executor and not target.startswith(_OURS):
         cfg.hydra.launcher = {**plain(keys), "_target_": target}
-        return submitit_keys.Given()
+        return submitit_keys.LauncherKeys()
     cfg.hydra.launcher = {"_target_": _BY_EXECUTOR if executor else target}
     if job_name and executor == "slurm" and keys.get("name") in (None, "${hydra.job.name}"):
         keys["name"] = job_name
-    return submitit_keys.Given(executor, keys, is_from_file)
+    return submitit_keys.LauncherKeys(executor, keys, is_from_file)
 
 
 def _can_hold(text: str) -> bool:
-    """OmegaConf refuses to store text with a malformed `${`."""
+    """Whether OmegaConf can store the text. It refuses a malformed `${`."""
     try:
         return "${" not in text or bool(OmegaConf.create([text]))
     except OmegaConfBaseException:

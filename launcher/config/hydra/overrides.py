@@ -12,9 +12,9 @@ from hydra.core.override_parser.types import Glob, Override, RangeSweep
 from hydra.errors import HydraException
 
 from launcher.base.problems import Problem, Refused
-from launcher.base.secrets import is_secret
+from launcher.base.secrets import is_secret, masked
 from launcher.config.hydra.quoting import BARE_WORD
-from launcher.config.values import MAX_DEPTH, mask, shown, spell
+from launcher.config.values import MAX_DEPTH, shown, spell
 
 MAX_POINTS = 100_000
 
@@ -63,7 +63,9 @@ def split_key(key: str) -> tuple[str, ...]:
 def parse(text: str) -> Axis:
     match = _OVERRIDE.fullmatch(text)
     if not match or (match[3] is None and match[1] != "~"):
-        raise Refused(Problem(mask(text) or "''", "is not an override. Write key=value, with no spaces around the =."))
+        raise Refused(
+            Problem(masked(text) or "''", "is not an override. Write key=value, with no spaces around the =.")
+        )
     prefix, key, rest = match.groups()
     try:
         if "" in split_key(key) or len(split_key(key)) > MAX_DEPTH:
@@ -84,7 +86,7 @@ def parse(text: str) -> Axis:
             return Axis(text, prefix, key, _sweep_values(key, parsed), swept=True)
         return Axis(text, prefix, key, [_element(pieces[0])])
     except (ValueError, ArithmeticError, HydraException, RecursionError) as error:
-        cause = mask(str(error).strip().split("\n")[-1].rstrip("."))
+        cause = masked(str(error).strip().split("\n")[-1].rstrip("."))
         what = "its value" if is_secret(key) or "env_vars" in key else f"{shown(rest)}: {cause}"
         raise Refused(Problem(key, f"cannot read {what}. To pass it as text, quote it: {key}=\"'...'\"")) from None
 
@@ -174,7 +176,7 @@ def _split(text: str) -> list[str]:
 
 
 def _trim(text: str) -> str:
-    """A backslash keeps the space after it, unless it is itself escaped."""
+    """Strip spaces and tabs. A backslash keeps the space after it, unless it is itself escaped."""
     text = text.lstrip(" \t")
     bare = text.rstrip(" \t")
     return text[: len(bare) + (len(bare) - len(bare.rstrip("\\"))) % 2]

@@ -18,7 +18,7 @@ class ProjectDefaults:
 
 
 def read_defaults(folders: Iterable[Path]) -> ProjectDefaults:
-    """From the first of `folders` that has the file."""
+    """Read launcher.yaml from the first of `folders` that has one."""
     files = (folder / f"launcher{suffix}" for folder in folders for suffix in SUFFIXES)
     file = next((file for file in files if file.is_file()), None)
     values = read_map(file, keep_text) if file else {}
@@ -34,7 +34,7 @@ def read_defaults(folders: Iterable[Path]) -> ProjectDefaults:
 
 
 def with_defaults(composed: Tree, defaults: ProjectDefaults, typed: Iterable[str]) -> Tree:
-    """The project's values beat a group's default option, and lose to an option that the command line chose."""
+    """Merge in the project's values. They beat a group's default option, and lose to one that was typed."""
     losing = set(GROUPS).difference(typed)
     tree = dict(composed)
     for key, value in defaults.values.items():

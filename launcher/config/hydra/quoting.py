@@ -12,7 +12,7 @@ _NAME = re.compile(r"[^\x00-\x1f]*\S")
 
 
 def quote(value: object, depth: int = 0) -> str:
-    """Raises ValueError for what a config cannot hold. `${...}` in text stays an interpolation."""
+    """A value in override syntax, where `${...}` still interpolates. Raises ValueError if no config can hold it."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays

@@ -47,7 +47,7 @@ def long_flag(name: str) -> str:
 def gpu_request(flags: Tree) -> tuple[str, dict[str, int]] | None:
     """The flag that asks for GPUs, and their number by type."""
     for flag in _GPU_FLAGS:
-        if flags.get(flag) is not None and (gpus := parse_gres(f"{'gpu:' * (flag != 'gres')}{flags[flag]}")):
+        if flags.get(flag) is not None and (gpus := parse_gres(f"{'' if flag == 'gres' else 'gpu:'}{flags[flag]}")):
             return flag, gpus
     return None
 

@@ -41,16 +41,21 @@ _KEY_OF = {"time": "timeout_min", "nodes": "nodes", "partition": "partition", "n
 
 
 @dataclass(frozen=True)
-class Given:
+class LauncherKeys:
     executor: str | None = None  # where a stock launcher was chosen
     keys: Tree = field(default_factory=dict)
     is_from_file: bool = False
 
 
 def apply(
-    tree: Tree, given: Given, settings: Sequence[Setting], context: Context, problems: list[Problem], notes: list[str]
+    tree: Tree,
+    given: LauncherKeys,
+    settings: Sequence[Setting],
+    context: Context,
+    problems: list[Problem],
+    notes: list[str],
 ) -> Tree:
-    """`tree` already holds `settings`. The plugin's defaults are left out: they would override the job's own."""
+    """Set our keys in `tree`, which holds `settings`. The plugin's defaults are left out: the job's own win."""
     executor = as_text(section(tree, "cluster").get("executor", "local"))
     if given.executor and given.executor != executor:
         if any(setting.key in ("cluster", "cluster.executor") for setting in settings):
@@ -144,7 +149,7 @@ def _with_additional(keys: Tree, problems: list[Problem]) -> tuple[Tree, dict[st
 
 
 def _with_srun_choice(keys: Tree, problems: list[Problem], notes: list[str]) -> Tree:
-    """srun starts a run that has several tasks or any srun_args, and no other."""
+    """Apply use_srun to the keys. srun starts a run that has several tasks or any srun_args, and no other."""
     is_spread = max(keys.get("nodes", 1), keys.get("tasks_per_node", 1)) > 1
     if keys.get("use_srun") is False:
         if is_spread:
@@ -178,7 +183,7 @@ def _mapped(keys: Tree, tree: Tree, executor: str, problems: list[Problem]) -> I
 
 
 def _tasks(keys: Tree, tree: Tree, executor: str, problems: list[Problem]) -> Iterator[tuple[str, str, Any]]:
-    """What submitit counts by the task, we count by the node."""
+    """Map the keys that submitit counts by the task to ours, which count by the node."""
     tasks, distributed = keys.get("tasks_per_node") or 1, section(tree, "job").get("distributed")
     by_task = keys.get("gpus_per_task", 0) * tasks
     if "gpus_per_task" in keys:
@@ -189,10 +194,8 @@ def _tasks(keys: Tree, tree: Tree, executor: str, problems: list[Problem]) -> It
         else:
             yield "cpus_per_task", "hardware.cpus", keys["cpus_per_task"] * tasks
     if tasks != 1:
-        flag, asked = gpu_request(_by_long_name({"gres": keys.get("gres"), **keys["additional_parameters"]})) or (
-            "",
-            {},
-        )
+        flags = _by_long_name({"gres": keys.get("gres"), **keys["additional_parameters"]})
+        flag, asked = gpu_request(flags) or ("", {})
         by_flag = sum(asked.values()) * (tasks if flag == "gpus-per-task" else 1)
         by_flag //= (keys.get("nodes") or 1) if flag == "gpus" else 1
         gpus = keys.get("gpus_per_node") or by_task or by_flag or section(tree, "hardware").get("gpus")
@@ -207,7 +210,7 @@ def _tasks(keys: Tree, tree: Tree, executor: str, problems: list[Problem]) -> It
 
 
 def _python(python: str, tree: Tree, executor: str, problems: list[Problem]) -> Iterator[tuple[str, str, Any]]:
-    """In submitit, one Python runs both its own code and the job's."""
+    """Map submitit's `python`, which runs both its own code and the job's, to job.python and cluster.python."""
     job = section(tree, "job")
     if len(python.split()) != 1 or "$" in python:
         fix = "Give the path of a Python. An image goes in job.container, and shell lines in cluster.setup."

@@ -59,7 +59,7 @@ def _expanded(value: Any) -> Any:
 
 
 def _in_capitals(entries: list[str]) -> list[str]:
-    """NeMo-Run's Slurm script exports each name in capitals."""
+    """The entries again with their names in capitals, as NeMo-Run's Slurm script exports them."""
     values = dict(entry.split("=", 1) for entry in entries if "=" in entry)
     return [f"{name.upper()}={value}" for name, value in values.items() if name.upper() not in values]
 

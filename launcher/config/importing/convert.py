@@ -88,7 +88,7 @@ def _is_option(name: str) -> bool:
 
 
 def _default_name(path: Path) -> str:
-    """Never a built-in option's name: a new cluster=local would change every launch."""
+    """A name from the file's, but never a built-in option's: a new cluster=local would change every launch."""
     stem = re.sub(r"[^A-Za-z0-9_-]+", "_", path.stem)[:80]
     return stem if _is_option(stem) and stem not in _BUILT_IN else f"imported_{stem}"
 

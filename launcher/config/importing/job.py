@@ -45,7 +45,7 @@ def build(run: Tree, folder: Path, cluster: Tree, notes: list[Note]) -> Tree:
 
 
 def _located(name: str, folder: Path) -> str:
-    """From the working directory, else from beside the run file."""
+    """A file's path: from the working directory, else from beside the run file."""
     beside = os.path.join(folder, name)
     return os.path.relpath(beside) if not os.path.exists(name) and os.path.exists(beside) else name
 
@@ -96,7 +96,7 @@ def _hardware(run: Tree, config: Tree, executor: str, notes: list[Note]) -> Tree
 
 
 def _trainer(config: Tree, hardware: Tree) -> Tree:
-    """Lightning refuses to start where its own counts disagree with what it was given."""
+    """The trainer params that make Lightning's counts agree with the hardware. It refuses to start otherwise."""
     params = {}
     devices, nodes = _setting(config, "trainer.devices"), _setting(config, "trainer.num_nodes")
     if devices not in (None, "-1", "auto") and hardware["gpus"] and devices != str(hardware["gpus"]):

@@ -20,7 +20,7 @@ class Note:
 
 
 def read(path: Path) -> Tree:
-    """Every scalar is text or None."""
+    """Read a run file, with every scalar as text or None."""
     return dict(_as_written(read_map(path, lambda keys, value, text: None if value is None else text)))
 
 
@@ -71,7 +71,7 @@ def text(tree: Tree, key: str, notes: list[Note]) -> str | None:
 
 
 def texts(tree: Tree, key: str, notes: list[Note], joiner: str = "=") -> list[str]:
-    """A list. One value stands for a list of one, and a map for its entries."""
+    """The list at a key. One value stands for a list of one, and a map for its entries."""
     value = get(tree, key, notes)
     found = []
     for item in value if isinstance(value, list) else [value]:
@@ -90,7 +90,7 @@ def mapping(tree: Tree, key: str, notes: list[Note]) -> Tree:
 
 
 def number(key: str, value: str | None, least: int) -> int | str | None:
-    """Text remains where only the launch can tell: ??? or a resolver."""
+    """Read a whole number. Text remains where only the launch can tell: ??? or a resolver."""
     if value is None or is_open(value):
         return value
     if not re.fullmatch(r"[+-]?\d{1,9}(\.0*)?", value.strip()) or int(float(value)) < least:

@@ -10,7 +10,7 @@ _PIECE = re.compile(rf"{_RESOLVER}|\\?\$\{{(?P<braced>{_NAME})\}}|\$(?P<bare>{_N
 
 
 def from_this_machine(text: str) -> str:
-    """For paths and logins, in which `$NAME`, and `{NAME}` as one side of a mount, are read before submitting."""
+    """Make `$NAME`, and `{NAME}` as one side of a mount, read this machine's variable. For paths and logins."""
     text = re.sub(rf"(?<![^:])\{{({_NAME})\}}(?![^:])", r"${oc.env:\1}", text)
     return re.sub(rf"\$({_NAME})", r"${oc.env:\1}", text)
 

@@ -16,7 +16,7 @@ _RANGES = {"temperature": (1e-3, 1e9), "strength": (1e-6, 1e9)}
 
 
 def with_unit_weights(tree: Tree, setting: Setting) -> Tree:
-    """`mixture.weights.code=3` on a mixture of equal weights leaves the others at 1."""
+    """Give every domain the weight 1 before a setting such as `mixture.weights.code=3`, if none has a weight."""
     mixture = section(tree, "mixture")
     if setting.keys[:2] != ("mixture", "weights") or len(setting.keys) == 2 or mixture.get("weights") is not None:
         return tree
@@ -36,7 +36,7 @@ def with_all_weights(mixture: Any) -> Any:
 
 
 def conflicts(mixture: Tree, settings: Sequence[Setting]) -> Iterator[Problem]:
-    """A draw replaces a file's weights, but must not swallow those that were typed."""
+    """A problem for each typed weight that a draw would replace. A draw may replace only a file's weights."""
     for setting in settings if mixture.get("draw") is not None else ():
         is_inside = setting.key == "mixture" and isinstance(setting.value, dict) and setting.value.get("weights")
         if is_inside or (setting.keys[:2] == ("mixture", "weights") and setting.value is not None):
@@ -54,12 +54,12 @@ def for_jobs(domains: Any) -> Any:
 
 
 def record(mixture: schema.Mixture) -> Tree:
-    """As plain data, with what is unset left out."""
+    """The mixture as plain data, with what is unset left out."""
     return dataclasses.asdict(mixture, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
 
 
 def setting_problems(mixture: Tree) -> Iterator[Problem]:
-    """Of a recorded mixture, apart from its weights and its draw."""
+    """What is wrong with a recorded mixture, apart from its weights and its draw."""
     if not mixture["domains"]:
         yield Problem("mixture.domains", "is empty. Choose a mixture with mixture=NAME, or give {NAME: {path: ...}}.")
     real = {name: domain for name, domain in mixture["domains"].items() if domain.get("path")}
@@ -105,7 +105,7 @@ def _domain_problems(key: str, domain: Tree) -> Iterator[Problem]:
 
 
 def bound_problems(mixture: Tree) -> Iterator[Problem]:
-    """Of a mixture with sound settings, and with its sizes if it needs them."""
+    """The bounds that cannot be met, in a mixture with sound settings and with its sizes if it needs them."""
     limits = sampling.bounds(mixture)
     for name, (low, high) in limits.items():
         if low > high + 1e-9:
@@ -136,7 +136,7 @@ def weight_problems(mixture: Tree, weights: dict[str, float]) -> Iterator[Proble
 
 
 def weights_out_of_bounds(mixture: Tree, weights: dict[str, float]) -> Iterator[Problem]:
-    """Weights count as shares of their sum. One that was rounded to six decimals may be over by that much."""
+    """A problem for each share of the weights that is out of bounds by more than rounding to six decimals."""
     total, tolerance = math.fsum(weights.values()), 1.001 / sampling.UNITS
     for name, (low, high) in sampling.bounds(mixture).items():
         share = weights.get(name, 0) / total
@@ -155,7 +155,7 @@ def _upper(mixture: Tree, name: str, high: float) -> str:
 
 
 def as_shown(written: Tree, checked: schema.Mixture) -> Tree:
-    """For showing a config, which looks at no files: with its draw, if the sizes are written down."""
+    """The mixture for --cfg, which looks at no files: with its draw, if the sizes are written down."""
     mixture = record(checked)
     if checked.draw is None:
         return written

@@ -19,7 +19,7 @@ _TRIES = 6
 
 
 def sizes(mixture: dict[str, Any]) -> dict[str, int] | None:
-    """In tokens or else in bytes, if one of them is known for every domain."""
+    """The domains' sizes in tokens or else in bytes, if one of them is known for every domain."""
     for unit in ("tokens", "bytes"):
         found = {name: domain.get(unit) for name, domain in mixture["domains"].items()}
         if all(found.values()):
@@ -73,7 +73,7 @@ def _added(values: Iterable[float]) -> float:
 
 
 class Sampler:
-    """For a mixture that has passed its checks: its sizes are known, and its bounds can be met."""
+    """Draws weights for a mixture that has passed its checks: its sizes are known, and its bounds can be met."""
 
     def __init__(self, mixture: dict[str, Any]) -> None:
         self._names = sorted(mixture["domains"])
@@ -89,7 +89,7 @@ class Sampler:
         self._free = max(1 - math.fsum(self._least), 0.0)  # what is left to share out once each has its least
 
     def draw(self, index: int) -> dict[str, float]:
-        """By domain, in the order of their names."""
+        """The weights of one draw, by domain in the order of their names."""
         stream = Stream(f"mixture 1 {self._seed} {index}")
         for _ in range(_TRIES):
             shares = self._dirichlet(stream)

@@ -39,7 +39,7 @@ class Stream:
         self.uniform = _uniforms(key).__next__  # above 0 and below 1
 
     def normal(self) -> float:
-        """Marsaglia's polar method."""
+        """A standard normal variate, by Marsaglia's polar method."""
         while True:
             x, y = 2 * self.uniform() - 1, 2 * self.uniform() - 1
             if (radius := x * x + y * y) < 1:

@@ -69,7 +69,7 @@ class Resolver:
         self._work = 0
 
     def resolve(self, node: Any, at: Keys = ()) -> Any:
-        """`node`, which stands at `at`. What cannot be resolved is reported and comes back as BROKEN."""
+        """Resolve `node`, which stands at `at`. What cannot be resolved is reported and comes back as BROKEN."""
         kind = type(node)
         if kind is str:
             return self._text(node, at) if "${" in node or node == MISSING else node
@@ -97,7 +97,7 @@ class Resolver:
         return resolved
 
     def spliced(self, resolved: Tree) -> Tree:
-        """A blend that is an item of a list becomes as many items as it has words. Do this last: it moves items."""
+        """Spread each blend that is an item of a list into its words. Do this last: it moves items."""
         for *above, index in reversed(self._blends_in_lists):
             items: Any = resolved
             for key in above:
@@ -135,7 +135,7 @@ class Resolver:
         return node.value if type(node) is Spelled and not node.may_be_version else node
 
     def _find(self, key: str, keys: Keys) -> Any:
-        """The long way: through references, lists and the schema's defaults."""
+        """Look up a key the slow way: through references, lists and the schema's defaults."""
         node: Any = self.tree
         default: Any = DEFAULTS
         resolved = False
@@ -240,7 +240,7 @@ class Resolver:
         return by_omegaconf(name, args, self.context, self.tree)
 
     def _blend(self, args: tuple[Any, ...]) -> Any:
-        """A list where it is a whole value, else text."""
+        """The value of `${mixture:blend}`: a list where it is a whole value, else text."""
         if args != ("blend",):
             fix = f"There is {BLEND}; a key is written with a dot: ${{mixture.weights}}."
             raise Unresolved(f"${{mixture:{','.join(map(as_text, args))}}} is not a form of the mixture. {fix}")
@@ -266,7 +266,7 @@ class Resolver:
         return " ".join(f"{weight} {quote(path)}" for _, weight, path in found)
 
     def _tuned(self, args: tuple[Any, ...], at: Keys) -> Any:
-        """Reads only the hardware, never `job.tune` or a param, so it may stand in the very param that is tuned."""
+        """The value of `${tuned:...}`. It reads only the hardware, so it may stand in the very param that is tuned."""
         text = f"${{tuned:{','.join(map(as_text, args))}}}"
         if len(args) not in (1, 2) or args[0] not in FIELDS:
             hint = did_you_mean(as_text(args[0]), FIELDS) if len(args) in (1, 2) else ""
@@ -307,7 +307,7 @@ class Resolver:
             self.unportable[self._active[0]] = self._outermost
 
     def _spend(self, node: Any) -> None:
-        """References can double a value at each step, as YAML aliases can."""
+        """Count the work of a reference against the limit. References can double a value at each step."""
         self._work += 10 + (len(node) // 10 if isinstance(node, str) else 0)
         if self._work > _MAX_WORK:
             raise Unresolved("its references expand to too much. Refer to fewer or smaller values.")

@@ -15,7 +15,7 @@ from launcher.runs.spec import RUN_VALUES
 
 
 class Unresolved(Exception):
-    """Without a message, the cause is reported at another key."""
+    """A `${...}` has no value. Without a message, the cause is reported at another key."""
 
 
 def exposed(secret: str) -> Unresolved:
@@ -24,7 +24,7 @@ def exposed(secret: str) -> Unresolved:
 
 
 def check_run_values(text: str) -> None:
-    """For text that is otherwise left to the job."""
+    """Raise Unresolved for a wrong `${run:...}` in text that is otherwise left to the job."""
     for name in re.findall(r"\$\{run:([^${}]*)\}", text):
         run_value(name)
 

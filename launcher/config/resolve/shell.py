@@ -11,7 +11,7 @@ _SHELLS = re.compile(rf"(?<!\\)\$\{{(?!{_KEY}|{_RESOLVER})")
 
 
 def is_shell_line(keys: Keys) -> bool:
-    """`keys` start at the top of the config, or of a cluster's or a launcher's own file."""
+    """Whether `keys`, from the top of the config or of a cluster's or launcher's file, lead to a `setup` line."""
     path = tuple(key for key in keys if not isinstance(key, int))
     return path in (("setup",), ("cluster", "setup"), ("hydra", "launcher", "setup"))
 

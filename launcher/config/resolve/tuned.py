@@ -17,7 +17,7 @@ def device_of(select: Callable[[str], Any]) -> str:
 
 
 def tune_command(choices: Tree, at: Keys, field: str) -> str:
-    """The key at `at` is given a value to start from, or tuning would be refused for the same reason."""
+    """The command that tunes the job. It gives the key at `at` a value, or it would be refused for the same reason."""
     words = [f"job={choices.get('job') or 'script'}"]
     for group, usual in (("cluster", "local"), ("hardware", "auto")):
         if choices.get(group) not in (None, usual):

@@ -18,7 +18,7 @@ _TYPO_LIKENESS = 0.8
 
 
 def check_keys(report: Report, assembled: Assembled, program: Program, composed: Composed | None, paths: Paths) -> None:
-    """Where the whole config cannot be known from here, a new param needs a `+`, as for any job."""
+    """Refuse keys that the app's config lacks. Where it cannot be known from here, a new param needs a `+`."""
     if composed is None and program.pass_params == "hydra" and assembled.script_config.params:
         composed = Composed(assembled.script_config.params)
     if composed is None or composed.failure:
@@ -76,7 +76,7 @@ def _check_params(report: Report, assembled: Assembled, composed: Composed, path
 def _check_overrides(
     report: Report, words: Sequence[tuple[str, str]], known: Tree, composed: Composed, paths: Paths
 ) -> None:
-    """Hydra would refuse these itself, but only after the queue, and for resume_args only in the second attempt."""
+    """Refuse overrides of unknown keys. Hydra would too, but after the queue, or for resume_args in attempt 2."""
     found = [(key, match[1], match[2]) for key, word in words if (match := OVERRIDE.match(word))]
     added = {name for _, prefix, name in found if prefix}
     for key, _, name in found:

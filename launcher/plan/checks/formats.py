@@ -13,7 +13,7 @@ _NOT_IN_BINDS = {"pyxis": ',:"\n', "apptainer": "\n", "singularity": "\n"}
 
 
 def check_text(report: Report, key: str, text: str) -> None:
-    """The value is not shown, as it may be a variable's."""
+    """Refuse text with a NUL or a lone surrogate. The value is not shown, as it may be a variable's."""
     if found := _UNCARRIED.search(text):
         key = key.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
         if found[0] == "\0":

@@ -14,7 +14,7 @@ _TO_FILE = "Put it in a file and pass the file's path"
 
 
 def check_words(report: Report, words: Iterable[tuple[str, str]], fix: str = f"{_TO_FILE}.") -> None:
-    """`words` are arguments or NAME=VALUE variables, each after its key."""
+    """Refuse arguments or NAME=VALUE variables that are too long. Each comes after its key."""
     sizes = [(len(word.encode(errors="replace")), key) for key, word in words]
     largest, key = max(sizes, default=(0, ""))
     total = sum(size + 1 + _POINTER_BYTES for size, _ in sizes)
@@ -25,7 +25,7 @@ def check_words(report: Report, words: Iterable[tuple[str, str]], fix: str = f"{
 
 
 def check_params(report: Report, program: Program) -> None:
-    """What is too long is put down to the largest param."""
+    """Refuse params that make the command too long, naming the largest."""
     argv = build_command(program, {"resume_from": None, "world_size": 1}, "").argv if program.target else ()
     name, _ = max(flattened(program.params), key=lambda pair: len(str(pair[1])))
     words = [(f"job.params.{name}", word) for word in argv]

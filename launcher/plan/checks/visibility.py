@@ -12,9 +12,9 @@ from launcher.runs.spec import Source
 ONLY_PROJECT = "Only the project is sent over ssh. Move it into the project, or copy it to that path on the far side."
 
 
-def refuse_strays(report: Report, strays: Iterable[tuple[str, str]], paths: Paths, own: str | None) -> None:
-    """`strays` are keys with paths under no mount, and `own` is the run's folder if it is known."""
-    for key, path in strays:
+def refuse_unmounted(report: Report, unmounted: Iterable[tuple[str, str]], paths: Paths, own: str | None) -> None:
+    """Refuse the paths, each given with its key, that are under no mount. `own` is the run's folder, if known."""
+    for key, path in unmounted:
         if own and is_below(path, own):
             continue
         if inside := paths.mounted_at(path):
@@ -42,16 +42,20 @@ def script_configs(
     return tuple(seen)
 
 
+def is_path(need: Need) -> bool:
+    """Whether the need names a path, and not a module or a program that is searched for."""
+    return need.kind != "module" and (need.kind != "program" or "/" in need.value)
+
+
 def settle_in_source(report: Report, source: Source) -> None:
-    """The executing machine may have no checkout yet, so what runs need of it is looked up in ours."""
+    """Check the needs that lie in the source against our checkout. The executing machine may have none yet."""
     left = []
     for need in report.needs:
-        is_path = need.kind != "module" and (need.kind != "program" or "/" in need.value)
         path = os.path.normpath(os.path.join(need.workdir or "", need.value))
         if need.kind == "module" and is_below(need.workdir or "", source.folder):
             stem = os.path.join(need.workdir or "", need.value.replace(".", "/"))
             left += [] if os.path.isdir(stem) or os.path.isfile(f"{stem}.py") else [need]
-        elif not (is_path and is_below(path, source.folder)):
+        elif not (is_path(need) and is_below(path, source.folder)):
             left.append(need)
         elif need.kind == "output":
             continue

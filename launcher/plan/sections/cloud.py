@@ -9,7 +9,7 @@ from launcher.runs.spec import RunSpec
 
 
 def default_results_dir(platform: Platform | None, project: str, is_far: bool) -> str | None:
-    """None where the usual one is as good as any."""
+    """A results folder on the platform's lasting disk, or None where the usual one is as good as any."""
     if not (platform and platform.disk) or (is_below(project, platform.disk) and not is_far):
         return None
     return os.path.join(platform.disk, "launcher", os.path.basename(project), "runs")

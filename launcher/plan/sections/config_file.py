@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from launcher.config.assemble import Assembled
 from launcher.config.values import leaves
 from launcher.plan.included import INCLUDE_WORDS
+from launcher.plan.paths import NamedFiles
 from launcher.runs.spec import ConfigFile
 
 _FORMATS = (".yaml", ".yml", ".json", ".toml")
-_Named = tuple[tuple[str, str, str], ...]
 
 
 class ConfigFiles:
-    """Asks the disk once for the sweep."""
+    """Works out the form of each run's config file, asking the disk once for the sweep."""
 
     def __init__(self) -> None:
         self._forms: dict[object, ConfigFile] = {}
 
-    def form(self, assembled: Assembled, style: str, named: _Named, workdir: str) -> ConfigFile:
-        """`named` are the config files that params name: key, as written, and on the host."""
+    def form(self, assembled: Assembled, style: str, named: NamedFiles, workdir: str) -> ConfigFile:
+        """How to write the run's config. `named` are the config files that its params name."""
         files, unquoted = assembled.script_config.files, _unquoted(assembled)
         if (key := (files, unquoted, style, named, workdir)) not in self._forms:
             suffixes = {os.path.splitext(file)[1] for file in files}
@@ -33,7 +33,7 @@ class ConfigFiles:
 
 
 def _unquoted(assembled: Assembled) -> tuple[tuple[str, ...], ...]:
-    """A whole number that an override adds to a map of numbered keys is a number too."""
+    """The keys to write without quotes, with any whole number that an override adds to a map of numbered keys."""
     places = assembled.unquoted
     numbered = {place[:-1] for place in places if place[-1].isdecimal()}
     if not numbered:
@@ -45,7 +45,7 @@ def _unquoted(assembled: Assembled) -> tuple[tuple[str, ...], ...]:
     return (*places, *added)
 
 
-def _includes(files: Sequence[str], named: _Named, workdir: str) -> dict[str, int]:
+def _includes(files: Sequence[str], named: NamedFiles, workdir: str) -> dict[str, int]:
     found = {}
     for key, written, _ in named:
         is_include = re.search(INCLUDE_WORDS, key, re.I) and "deepspeed" not in key

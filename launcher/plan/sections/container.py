@@ -34,7 +34,7 @@ _OURS = {
 def build_container(
     report: Report, name: str, cluster: schema.Cluster, found: tuple[str, ...], home: str, base: str
 ) -> Container:
-    """`found` are the machine's runtimes, and `base` is where a relative path starts."""
+    """Choose the image and one of the runtimes `found` on the machine. A relative path starts at `base`."""
     written = cluster.containers.get(name) or name
     key = f"cluster.containers.{name}" if cluster.containers.get(name) else "job.container"
     is_path = written.startswith(("/", "~/", "./", "../")) or (
@@ -63,13 +63,13 @@ def build_container(
 
 
 def note_unused_args(report: Report, cluster: schema.Cluster) -> None:
-    """No refusal, because one cluster's file serves jobs with and without a container."""
+    """Note unused container_args. They are not refused: one cluster file serves jobs with and without a container."""
     if cluster.container_args:
         report.notes.append(f"{_ARGS} is not used, because job.container is not set.")
 
 
 def _args(report: Report, cluster: schema.Cluster) -> tuple[str, ...]:
-    """A text is split as a shell would. A list's items are single words."""
+    """Check cluster.container_args, and return its words. Text is split as a shell would; a list's items are not."""
     given = cluster.container_args or []
     try:
         words = shlex.split(given) if isinstance(given, str) else given

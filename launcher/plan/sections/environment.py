@@ -14,7 +14,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 def build_environment(
     report: Report, env_vars: list[str], required_names: list[str], env: dict[str, str | None], paths: Paths
 ) -> Environment:
-    """job.env wins over cluster.env_vars."""
+    """Work out which variables are set, forwarded and required. job.env wins over cluster.env_vars."""
     entries: dict[str, tuple[str, str | None]] = {}  # name to key and value; no value means forward it
     for index, entry in enumerate(env_vars):
         name, assigned, text = entry.partition("=")

@@ -21,30 +21,30 @@ Place = Callable[[], tuple[Paths, str]]  # how the job's paths are found, and it
 
 
 @dataclass(frozen=True)
-class Settled:
+class SettledMixture:
     tree: Any  # what `${mixture...}` refers to
     record: Tree | None = None
 
 
-class _Unmeasured(Exception):
+class _SizeUnknown(Exception):
     pass
 
 
 class Mixtures:
-    """The runs of a sweep share all the work but the draw itself."""
+    """Settles each run's mixture. The runs of a sweep share all the work but the draw itself."""
 
     def __init__(self) -> None:
         self._shared = Shared()
-        self._fixed: dict[bytes, Settled] = {}  # sound ones that depend on nothing else in their point
+        self._fixed: dict[bytes, SettledMixture] = {}  # sound ones that depend on nothing else in their point
 
-    def settle(self, report: Report, written: Any, resolver: Resolver, place: Place) -> Settled:
+    def settle(self, report: Report, written: Any, resolver: Resolver, place: Place) -> SettledMixture:
         if (key := fingerprint(written)) in self._fixed:
             return self._fixed[key]
         known = len(resolver.problems)
         given = resolver.resolve(written, ("mixture",))
         report.problems += resolver.problems[known:]
         if not isinstance(given, dict):
-            return Settled(written)
+            return SettledMixture(written)
         is_fixed = given is written
         written = written if isinstance(written, dict) else rules.with_all_weights(given)
         given = rules.with_all_weights(given)
@@ -72,7 +72,7 @@ class Mixtures:
             if weights and not own.problems:
                 own.problems += rules.weights_out_of_bounds(mixture, weights)
         report.add(own)
-        settled = Settled(tree, {**mixture, "weights": weights})
+        settled = SettledMixture(tree, {**mixture, "weights": weights})
         if is_fixed and own == Report() and len(self._fixed) < _MOST_FIXED:
             self._fixed[key] = settled
             resolver.context.remember(tree)
@@ -103,36 +103,36 @@ def _measured(report: Report, mixture: Tree, paths: Paths, workdir: str) -> Tree
         patterns = domain["path"] if isinstance(domain["path"], list) else [domain["path"]]
         try:
             domains[name] = {**domain, "bytes": domain.get("bytes") or _size(patterns, paths, workdir)}
-        except _Unmeasured as error:
+        except _SizeUnknown as error:
             fix = "Give every domain its tokens; estimates will do."
             report.refuse(f"mixture.domains.{name}.tokens", f"is not set, and its size is unknown: {error}. {fix}")
     return {**mixture, "domains": domains} if not report.problems else mixture
 
 
 def _size(patterns: list[str], paths: Paths, workdir: str) -> int:
-    """A file that is named twice counts once."""
+    """The bytes in the files that the patterns name. A file that is named twice counts once."""
     found: dict[str, int] = {}
     for pattern in patterns:
         seen = os.path.join(workdir, paths.translate(pattern))
         if "${" in pattern or ":" in pattern.partition("/")[0]:
-            raise _Unmeasured(f"{pattern} is not a file of this machine")
+            raise _SizeUnknown(f"{pattern} is not a file of this machine")
         if paths.is_far:
-            raise _Unmeasured(f"{pattern} lies at the other end of the ssh tunnel")
+            raise _SizeUnknown(f"{pattern} lies at the other end of the ssh tunnel")
         if not paths.is_on_host(seen):
-            raise _Unmeasured(f"{pattern} is under no mount of the container")
+            raise _SizeUnknown(f"{pattern} is under no mount of the container")
         folder, path = paths.behind(workdir), paths.host(pattern)
         try:
             sizes = {os.path.realpath(file): os.path.getsize(file) for file in _files(path, folder)}
         except OSError as error:
-            raise _Unmeasured(f"{error.filename} cannot be read ({error.strerror})") from None
+            raise _SizeUnknown(f"{error.filename} cannot be read ({error.strerror})") from None
         if not any(sizes.values()):
-            raise _Unmeasured(f"{pattern} holds no data (looked at {os.path.join(folder, path)})")
+            raise _SizeUnknown(f"{pattern} holds no data (looked at {os.path.join(folder, path)})")
         found.update(sizes)
     return sum(found.values())
 
 
 def _files(path: str, folder: str) -> Iterator[str]:
-    """Of a file, a folder, a glob, or a prefix such as Megatron's, which stands for PREFIX.bin and PREFIX.idx."""
+    """The files of a path, a folder, a glob, or a prefix such as Megatron's, for PREFIX.bin and PREFIX.idx."""
     patterns = (glob.escape(path), path, f"{glob.escape(path)}.*")
     matches = next(filter(None, (glob.glob(each, root_dir=folder, recursive=True) for each in patterns)), [])
     left, entered = [os.path.join(folder, match) for match in matches], set()
@@ -145,7 +145,7 @@ def _files(path: str, folder: str) -> Iterator[str]:
 
 
 def derived_keys(resolver: Resolver, identity: Tree) -> tuple[str, ...]:
-    """RunSpec.mixture_keys. A list that holds something of the mixture counts whole, except the command line."""
+    """The identity's keys that come from the mixture. A list counts whole, except the command line."""
     keys: list[Keys] = []
     for at in resolver.mixture_users:
         if at[1:2] in (("args",), ("command",)):

@@ -8,7 +8,7 @@ from launcher.hardware.models import preset_of, stated_memory
 
 
 def with_preset(composition: Composition, filled: Tree, written: Tree, option: str | None, gpu: Gpu | None) -> Tree:
-    """`filled` is the hardware section with the machine's facts, and `gpu` is the least card that a run may get."""
+    """Add the preset to `filled`, the hardware with the machine's facts. `gpu` is the least card a run may get."""
     if option not in (None, "auto"):
         return {**filled, "preset": written.get("preset") or option}
     preset = written.get("preset") or ("cpu" if filled.get("gpus") == 0 else None)

@@ -46,7 +46,7 @@ def _listed(key: str, value: Any) -> list[tuple[str, str]]:
 
 
 def build_program(report: Report, job: schema.Job, scan: Scan, project: Path) -> Program:
-    """Everything but the params, which change from run to run. `project` is the checkout, if there is a source."""
+    """Build the program but for its params, which differ by run. `project` is the checkout, if there is a source."""
     paths = replace(scan.paths, project=str(project))
     workdir = os.path.normpath(os.path.join(project, paths.translate(job.workdir or ".")))
     if job.workdir:
@@ -59,7 +59,7 @@ def build_program(report: Report, job: schema.Job, scan: Scan, project: Path) ->
     uses_python = kind == "module" or job.distributed == "torchrun" or (job.script or "").endswith(".py")
     uses_python = uses_python or bool(job.requirements)
     if uses_python and (job.python or paths.is_far) and not paths.is_contained:
-        written = _differing(job.python or python, python)
+        written = job.python if job.python and job.python != python else None
         report.needs.append(Need("program", "job.python", python, written, workdir=workdir))
     elif job.python and not uses_python:
         report.refuse("job.python", "is only used for a .py script, a module or torchrun. Remove it.")
@@ -110,7 +110,7 @@ def _target(report: Report, job: schema.Job, paths: Paths, project: Path, workdi
 
 
 def _script(name: str, paths: Paths, project: Path, workdir: str) -> str:
-    """From the project, else from workdir, which may be a folder that cannot be looked at from here."""
+    """A script's path: from the project, else from workdir, which may not be visible from here."""
     found = locate(name, project, paths.behind(workdir))
     own = locate(name, project, None)
     is_hidden = not is_below(workdir, paths.project) and (paths.is_far or not paths.is_on_host(workdir))
@@ -122,10 +122,10 @@ def _script(name: str, paths: Paths, project: Path, workdir: str) -> str:
 def _require(
     report: Report, paths: Paths, kind: str, key: str, written: str, seen: str, workdir: str = "", fix: str = ""
 ) -> None:
-    """A Need at the host's path, unless it is the image's own."""
+    """Add a Need for the host's path, unless it is the image's own. Refuse a path that the container would lack."""
     if paths.is_on_host(whole := os.path.join(workdir, seen)):
         path, folder = paths.behind(seen), paths.behind(workdir) or None
-        report.needs.append(Need(kind, key, path, _differing(written, path), workdir=folder, fix=fix))
+        report.needs.append(Need(kind, key, path, None if written == path else written, workdir=folder, fix=fix))
     elif inside := paths.mounted_at(whole):
         report.refuse(key, f"{whole} is the host's path, which the container does not see. Did you mean {inside}?")
     elif (
@@ -136,7 +136,7 @@ def _require(
 
 
 def build_snapshot(report: Report, given: schema.Snapshot, is_serial: bool, is_far: bool) -> Snapshot | None:
-    """A run that may wait in a queue takes one, unless told otherwise. Over ssh it is how the code gets there."""
+    """The run's snapshot, or None. By default a run that may wait takes one. Over ssh it carries the code."""
     if is_far:
         fix = "Remove it, and use a mount for what is already there: ++mount_x=SOURCE:TARGET."
         if given.enabled is False:
@@ -185,7 +185,3 @@ def _touched(setting: Setting, key: str, final: Tree) -> Sequence[str]:
 
 def _is_inside(key: str, params: Tree) -> bool:
     return any(name == key or name.startswith(f"{key}.") for name, _ in flattened(params))
-
-
-def _differing(written: str, value: str) -> str | None:
-    return None if written == value else written

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from launcher.base.problems import Refused
+from launcher.base.secrets import masked
 from launcher.config.files import read_text
-from launcher.config.values import mask
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
 from launcher.runs.spec import Requirements
@@ -18,7 +18,7 @@ _CREDENTIALS = re.compile(r"://[^/\s@:]*:(?!\$\{\w+\}@)[^/\s]*@|https?://(?!\$\{
 
 
 def build_requirements(report: Report, given: str | list[str], folders: list[str]) -> Requirements:
-    """A file is looked for in each of `folders`."""
+    """Read the requirements, with the files that they include. A file is looked for in each of `folders`."""
     lines: list[str] = []
     constraints: list[str] = []
     seen: set[tuple[str, bool]] = set()
@@ -42,7 +42,7 @@ def build_requirements(report: Report, given: str | list[str], folders: list[str
         for line in filter(None, (re.sub(r"(^|\s)#.*", "", text).strip() for text in texts)):
             if found := _INCLUDE.fullmatch(line):
                 include(found[2], bases, constraints if found[1] in ("-c", "--constraint") else into)
-            elif _CREDENTIALS.search(line) or mask(line) != line:
+            elif _CREDENTIALS.search(line) or masked(line) != line:
                 report.refuse(KEY, "holds credentials. Export them, and write ${NAME} in their place in the file.")
             else:
                 into.append(line)

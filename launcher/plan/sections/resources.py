@@ -25,7 +25,7 @@ def refuse_other_keys(report: Report, cluster: schema.Cluster, own: Collection[s
 
 
 def least_gpu(cluster: Cluster, machine: Machine) -> Gpu | None:
-    """A run may land on any card, so the least of them decides."""
+    """The usable card with the least memory. It decides, because a run may land on any."""
     return min(usable_gpus(cluster, machine), key=lambda each: each.memory_bytes or 0, default=None)
 
 

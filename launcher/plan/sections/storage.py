@@ -26,7 +26,7 @@ _INPUT = re.compile(r"\$\{run:input\.([^{}]*)\}")
 
 
 def build_storage(report: Report, given: schema.Storage, option: str | None, paths: Paths, base: str) -> Storage:
-    """`option` is the chosen one of the group, and `base` is where a relative folder starts."""
+    """Check the storage section. `option` is the group's chosen one, and a relative folder starts at `base`."""
     uri = _place(report, "storage.uri", given.uri, paths, base) if given.uri else None
     scheme = {"s3": "s3", "hub": "hf"}.get(option or "")
     if scheme and not given.uri:
@@ -62,7 +62,7 @@ def build_files(
 
 
 def check_input_names(report: Report, texts: Iterable[tuple[str, object]], files: Files) -> None:
-    """`texts` are keys with values that may hold `${run:input.NAME}`."""
+    """Refuse each `${run:input.NAME}` that job.inputs lacks. `texts` are keys with their values."""
     for key, value in texts:
         for name in _INPUT.findall(str(value)):
             if name not in files.inputs:
@@ -92,7 +92,7 @@ def commit_limit_note(runs: Sequence[RunSpec]) -> str | None:
 
 
 def _most_at_once(spec: RunSpec) -> int | None:
-    """None where only the machine or the site limits it."""
+    """How many such runs may run at once, or None where only the machine or the site limits it."""
     cluster, executor = spec.cluster, registry.executor(spec.cluster.executor)
     if executor.traits.is_scheduler:
         return executor.terms(spec).max_parallel
@@ -116,9 +116,8 @@ def _place(report: Report, key: str, text: str, paths: Paths, base: str) -> str 
     forms = "a path, s3://bucket/prefix or hf://owner/repo/path"
     found = _SCHEME.match(text)
     if re.match(r"[^/]*://[^/]*@", text):
-        report.refuse(
-            key, "holds credentials. Remove them, and export them: AWS_ACCESS_KEY_ID and the like, or HF_TOKEN."
-        )
+        fix = "Remove them, and export them: AWS_ACCESS_KEY_ID and the like, or HF_TOKEN."
+        report.refuse(key, f"holds credentials. {fix}")
     elif not text or "${run:" in text or not text.isprintable():
         report.refuse(key, f"{text!r} is not a fixed place. Give {forms}.")
     elif not found:

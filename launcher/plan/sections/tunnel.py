@@ -14,7 +14,7 @@ KEY = "cluster.ssh_tunnel"
 
 
 def tunnel_of(cluster: dict[str, Any]) -> Tunnel | None:
-    """For a cluster section that has passed check_tunnel, as `look` gets it."""
+    """The tunnel of a cluster section that has passed check_tunnel, or None if it has none."""
     given = cluster.get("ssh_tunnel")
     if given is None:
         return None
