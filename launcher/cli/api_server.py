@@ -56,8 +56,9 @@ def _sweep(overrides: list[str], config_dirs: list[str], multirun: bool, rerun: 
             _follow(launched.runs)
         for run, decision in zip(launched.runs, launched.decisions, strict=True):
             answers.append(_answer(run, decision, launched.checked.notes, exists=bool(run.launch) or not dry_run))
-    for answer in answers if request.study.stopped else ():
-        answer["notes"].append(f"the study stopped early: {request.study.stopped}")
+    if request.study.stopped:
+        for answer in answers:
+            answer["notes"].append(f"the study stopped early: {request.study.stopped}")
     return answers
 
 

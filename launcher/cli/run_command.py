@@ -7,14 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from launcher.base.problems import Problem, Refused, did_you_mean
-from launcher.cli.arguments import (
-    COMMANDS,
-    COMPLETION_FLAGS,
-    INCOMPLETE,
-    REFUSED,
-    command_module,
-    split_command,
-)
+from launcher.cli.arguments import COMMANDS, COMPLETION_FLAGS, INCOMPLETE, REFUSED, command_module, split_command
 from launcher.cli.display import text
 
 
@@ -36,10 +29,8 @@ def run_command(argv: Sequence[str] | None) -> int:
         sys.stdout.flush()
         return code
     except Refused as refusal:
-        print(
-            text.refusal(refusal, launching=command in ("launch", "queue", "retry", "tune", "rehearse")),
-            file=sys.stderr,
-        )
+        launching = command in ("launch", "queue", "retry", "tune", "rehearse")
+        print(text.refusal(refusal, launching=launching), file=sys.stderr)
         return REFUSED
     except BrokenPipeError:  # as in `launcher status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -19,7 +19,7 @@ from launcher.config.mixture.definition import conflicts, with_all_weights, with
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.resolve.resolvers import Unresolved, check_run_values
 from launcher.config.script_files import Place, WrittenParams, read_config, with_counts, written_params
-from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, merge, section
+from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, map_scalars, merge, section
 from launcher.runs.spec import Source
 
 PARAMS = ("job", "params")
@@ -220,7 +220,7 @@ class Assembler:
             elif not file.lower().endswith(not_read):
                 try:
                     data, places = read_config(Path(file))
-                    params = merge(params, _left_to_job(data, PARAMS, problems))
+                    params = merge(params, map_scalars(data, functools.partial(_left_to_job, problems), PARAMS))
                     unquoted += places
                 except Refused as refused:
                     problems += refused.problems
@@ -288,11 +288,7 @@ def _apply_params(
     return params
 
 
-def _left_to_job(node: Any, at: Keys, problems: list[Problem]) -> Any:
-    if isinstance(node, dict):
-        return {key: _left_to_job(value, (*at, key), problems) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_left_to_job(value, (*at, index), problems) for index, value in enumerate(node)]
+def _left_to_job(problems: list[Problem], at: Keys, node: Any) -> Any:
     if isinstance(node, str) and "${" in node:
         try:
             check_run_values(node)

@@ -42,17 +42,17 @@ def keep_spelling(keys: Keys, value: Any, text: str) -> Any:
 def read_text(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
-            _refuse(path, "is not a file.")
+            refuse(path, "is not a file.")
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        _refuse(path, f"cannot be read: {getattr(error, 'strerror', error)}.")
+        refuse(path, f"cannot be read: {getattr(error, 'strerror', error)}.")
     if len(data) > MAX_BYTES:
-        _refuse(path, "is over the limit of 10 MB for a config file. Keep data in a file that the job reads itself.")
+        refuse(path, "is over the limit of 10 MB for a config file. Keep data in a file that the job reads itself.")
     try:
         return decode(data)
     except UnicodeError:
-        _refuse(path, "is not text in a known encoding. Save it as UTF-8.")
+        refuse(path, "is not text in a known encoding. Save it as UTF-8.")
 
 
 def decode(data: bytes) -> str:
@@ -72,7 +72,7 @@ def read_map(path: Path, keep: Keep = keep_spelling) -> Tree:
 def parse_map(text: str, path: Path, keep: Keep) -> Tree:
     data = parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path, keep)
     if not isinstance(data, dict | None):
-        _refuse(path, "must hold `key: value` lines, not a list or a lone value. Is a space missing after a colon?")
+        refuse(path, "must hold `key: value` lines, not a list or a lone value. Is a space missing after a colon?")
     return data or {}
 
 
@@ -81,24 +81,24 @@ def parse_json(text: str, path: Path) -> Any:
         found: Tree = {}
         for key, value in pairs:
             if key in found:
-                _refuse(path, f"has the key {key!r} twice in one object. Remove one.")
+                refuse(path, f"has the key {key!r} twice in one object. Remove one.")
             found[key] = value
         return found
 
     try:
         data = json.loads(text, object_pairs_hook=unique, parse_float=lambda number: spell(float(number), number))
     except json.JSONDecodeError as error:
-        _refuse(path, f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}.{_json_hint(error)}")
+        refuse(path, f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}.{_json_hint(error)}")
     except ValueError:
-        _refuse(path, "holds a number too long to read. Quote it.")
+        refuse(path, "holds a number too long to read. Quote it.")
     except RecursionError:
-        _refuse(path, f"is nested more than {MAX_DEPTH} levels deep.")
+        refuse(path, f"is nested more than {MAX_DEPTH} levels deep.")
     level = [data]
     for _ in range(MAX_DEPTH + 1):
         parents = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level = [child for parent in parents for child in parent]
     if level:
-        _refuse(path, f"is nested more than {MAX_DEPTH} levels deep.")
+        refuse(path, f"is nested more than {MAX_DEPTH} levels deep.")
     return data
 
 
@@ -124,11 +124,11 @@ def parse_yaml(text: str, path: Path, keep: Keep = keep_spelling) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         found = "".join(text.split("\n")[line : line + 1])
         hint = " Indent with spaces, not tabs." if "\t" in found else _FENCE if found.startswith("```") else ""
-        _refuse(path, f"line {line + 1}: not valid YAML: {error.problem}.{hint}")
+        refuse(path, f"line {line + 1}: not valid YAML: {error.problem}.{hint}")
     except yaml.YAMLError:
-        _refuse(path, "holds control characters, which YAML does not allow. Save it as UTF-8 text.")
+        refuse(path, "holds control characters, which YAML does not allow. Save it as UTF-8 text.")
     if len(documents) > 1:
-        _refuse(path, f"holds {len(documents)} YAML documents. Keep one.")
+        refuse(path, f"holds {len(documents)} YAML documents. Keep one.")
     return documents[0] if documents else None
 
 
@@ -205,8 +205,9 @@ class _Builder:
                 self.count(event, child, depth + 1)
 
     def refuse(self, event: Any, message: str) -> NoReturn:
-        _refuse(self.path, f"line {event.start_mark.line + 1}: {message}")
+        refuse(self.path, f"line {event.start_mark.line + 1}: {message}")
 
 
-def _refuse(path: Path, message: str) -> NoReturn:
-    raise Refused(Problem(str(path), message)) from None
+def refuse(where: Path | str, message: str) -> NoReturn:
+    """Raise Refused for one mistake in a file, or at a place in it."""
+    raise Refused(Problem(str(where), message)) from None

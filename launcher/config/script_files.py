@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from launcher.base.problems import Problem, Refused
-from launcher.config.files import read_map, read_text, scalar
+from launcher.base.problems import Refused
+from launcher.config.files import read_map, read_text, refuse, scalar
 from launcher.config.values import MAX_DEPTH, Spelled, Tree, section
 
 Place = tuple[str, ...]  # keys from the top; lists are passed through
@@ -62,9 +62,7 @@ def typed_keys(path: Path, data: Tree) -> list[Place]:
     try:
         documents = list(yaml.compose_all(read_text(path), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     except yaml.YAMLError as error:  # our own reader allows more, such as an anchor that is defined twice
-        raise Refused(
-            Problem(str(path), f"is not valid YAML: {getattr(error, 'context', None) or 'check its spaces'}.")
-        ) from None
+        refuse(path, f"is not valid YAML: {getattr(error, 'context', None) or 'check its spaces'}.")
     return [place for document in documents for place in _typed_below(document, ())]
 
 
@@ -97,13 +95,13 @@ def _read_toml(path: Path) -> Tree:
     try:
         data: Tree = tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise Refused(Problem(str(path), f"is not valid TOML: {error}.")) from None
+        refuse(path, f"is not valid TOML: {error}.")
     return data
 
 
 def _dates_as_text(node: Any, at: Place, dates: list[Place], path: Path) -> Any:
     if len(at) > MAX_DEPTH:
-        raise Refused(Problem(str(path), f"is nested more than {MAX_DEPTH} levels deep."))
+        refuse(path, f"is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(node, dict):
         return {key: _dates_as_text(value, (*at, key), dates, path) for key, value in node.items()}
     if isinstance(node, list):

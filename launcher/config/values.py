@@ -1,7 +1,7 @@
 """Config as plain dicts and lists. Trees share their unchanged parts, so nothing here modifies one."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +87,15 @@ def leaves(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 def flattened(tree: Tree) -> list[tuple[str, Any]]:
     """The leaves, each under its keys joined by dots."""
     return [(".".join(map(str, keys)), value) for keys, value in leaves(tree)]
+
+
+def map_scalars(node: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
+    """A copy of `node` in which each scalar is what `change` makes of its keys and its value."""
+    if isinstance(node, dict):
+        return {key: map_scalars(value, change, (*keys, key)) for key, value in node.items()}
+    if isinstance(node, list):
+        return [map_scalars(value, change, (*keys, index)) for index, value in enumerate(node)]
+    return change(keys, node)
 
 
 def merge(under: Any, over: Any) -> Any:

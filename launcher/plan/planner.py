@@ -207,9 +207,8 @@ class Planner:
         _drop_uncheckable_needs(report, template)
         name = self._shared(_folder_name, report, "name", resolved.name) or "run"
         if spec.container:
-            visibility.refuse_unmounted(
-                report, [path for each in scans for path in each.unmounted], template.paths, own
-            )
+            unmounted = [path for each in scans for path in each.unmounted]
+            visibility.refuse_unmounted(report, unmounted, template.paths, own)
             formats.check_bound(report, "run_name" if run_name else "name", run_name or name, spec.container.runtime)
         return name, run_name
 

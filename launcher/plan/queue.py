@@ -13,7 +13,7 @@ from launcher.config.hydra.compose import Composition
 from launcher.config.hydra.loader import Loader
 from launcher.config.hydra.overrides import MAX_POINTS, Setting, split_key, too_many
 from launcher.config.resolve.resolvers import Unresolved, check_run_values
-from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, plain, shown
+from launcher.config.values import MAX_DEPTH, Spelled, Verbatim, as_text, map_scalars, plain, shown
 from launcher.plan.planner import Planner
 from launcher.plan.points import listed
 from launcher.plan.sites import Look
@@ -65,8 +65,8 @@ def plan_queue(
 
 def _defaults(loader: Loader, overrides: Sequence[str], gpus: str | None) -> list[str]:
     typed = {axis.key for axis in loader.read(overrides, multirun=False)[0]}
-    for key in typed & {"run_name", "job.script_config"}:
-        raise Refused(Problem(key, "comes from each record of the queue. Remove the override."))
+    if keys := typed & {"run_name", "job.script_config"}:
+        raise Refused(Problem(min(keys), "comes from each record of the queue. Remove the override."))
     defaults = ["job.pass_params=set"]
     if "job" not in typed and "job" not in loader.defaults.choices:
         defaults.append("job=script")
@@ -110,7 +110,9 @@ def _beside(config: str, folder: Path, project: Path) -> str:
 def _sets(sets: Any, mistakes: list[str]) -> list[Setting]:
     pairs = []
     if isinstance(sets, dict):
-        pairs = [(key, _from_text(value) if isinstance(value, str) else _own(value)) for key, value in sets.items()]
+        pairs = [
+            (key, _from_text(value) if isinstance(value, str) else _verbatim(value)) for key, value in sets.items()
+        ]
     else:
         for entry in sets if isinstance(sets, list) else [sets]:
             if isinstance(entry, str) and "=" in entry:
@@ -139,10 +141,6 @@ def _from_text(text: str) -> Any:
     return Verbatim(text) if isinstance(value, str) else Spelled(value, text)
 
 
-def _own(value: Any) -> Any:
+def _verbatim(value: Any) -> Any:
     """A value with its texts made Verbatim: a record's `${...}` are the job's, as in a script config."""
-    if isinstance(value, dict):
-        return {key: _own(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_own(item) for item in value]
-    return Verbatim(value) if isinstance(value, str) else value
+    return map_scalars(value, lambda _, item: Verbatim(item) if isinstance(item, str) else item)

@@ -6,13 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from launcher.analysis.mixture.likelihood import Array
 from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.runs.spec import RunSpec
-
-Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

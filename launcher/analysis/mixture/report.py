@@ -9,8 +9,9 @@ import numpy as np
 
 from launcher.analysis import columns
 from launcher.analysis.mixture import model, proposal
+from launcher.analysis.mixture.likelihood import Array
 from launcher.analysis.mixture.limits import Limits
-from launcher.analysis.mixture.observations import Array, Observations
+from launcher.analysis.mixture.observations import Observations
 from launcher.analysis.mixture.process import distinct
 from launcher.base.problems import Problem, Refused, some
 from launcher.config.mixture.sampling import exactly_one, on_grid

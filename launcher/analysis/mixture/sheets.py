@@ -8,11 +8,10 @@ import re
 import statistics
 import unicodedata
 from dataclasses import dataclass
-from typing import NoReturn
 
 from launcher.analysis.results.export import NUMBER
 from launcher.base.problems import Problem, Refused, did_you_mean
-from launcher.config.files import decode
+from launcher.config.files import decode, refuse
 from launcher.config.values import shown
 
 _INDEX_NAMES = ("index", "idx", "run_id", "run", "id", "name", "unnamed: 0", "")
@@ -74,11 +73,11 @@ def read_sheet(path: str, index: str | None = None) -> Sheet:
     (heading_row, headings), *body = _from_headings(path, _records(path))
     body = [(number, cells) for number, cells in body if cells != headings]  # tables that were joined end to end
     if not body:
-        _refuse(path, "has headings but no rows.")
+        refuse(path, "has headings but no rows.")
     for number, cells in body:
         if len(cells) > len(headings) and any(cells[len(headings) :]):
             fix = "Name every column. Between commas, a number with a decimal comma needs quotes."
-            _refuse(f"{path}, row {number}", f"has {len(cells)} cells for {len(headings)} headings. {fix}")
+            refuse(f"{path}, row {number}", f"has {len(cells)} cells for {len(headings)} headings. {fix}")
     body = [(number, cells + [""] * (len(headings) - len(cells))) for number, cells in body]
     used = [place for place, name in enumerate(headings) if name or any(cells[place] for _, cells in body)]
     at = _index_place(path, {place: headings[place] for place in used}, [cells[used[0]] for _, cells in body], index)
@@ -88,7 +87,7 @@ def read_sheet(path: str, index: str | None = None) -> Sheet:
     for place in used:
         if place != at and (not headings[place] or places.setdefault(headings[place], place) != place):
             cause = f"repeats the heading {headings[place]}" if headings[place] else "has no heading"
-            _refuse(f"{path}, row {heading_row}, column {place + 1}", f"{cause}. Give it a name of its own.")
+            refuse(f"{path}, row {heading_row}, column {place + 1}", f"{cause}. Give it a name of its own.")
     rows = [
         Row(number, str(count) if at is None else cells[at], {name: cells[place] for name, place in places.items()})
         for count, (number, cells) in enumerate(body, 1)
@@ -105,12 +104,12 @@ def _records(path: str) -> list[tuple[int, list[str]]]:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read()
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            _refuse(path, "is a workbook or an archive. Save the table as CSV.")
+            refuse(path, "is a workbook or an archive. Save the table as CSV.")
         text = decode(data)
     except OSError as error:
-        _refuse(path, f"cannot be read: {error.strerror}.")
+        refuse(path, f"cannot be read: {error.strerror}.")
     except UnicodeError:
-        _refuse(path, "is not text in a known encoding. Save it as CSV in UTF-8.")
+        refuse(path, "is not text in a known encoding. Save it as CSV in UTF-8.")
     declared = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.IGNORECASE)
     # The comma comes last, since it may be the decimal mark.
     for delimiter in declared[1] if declared else "\t;|,":
@@ -124,7 +123,7 @@ def _records(path: str) -> list[tuple[int, list[str]]]:
         swallowed = len(records) == 1 and "\n" in text.strip()  # by a quote that the wrong delimiter opened
         if not swallowed and sum(len(cells) > 1 for _, cells in records) > len(records) / 2:
             return records
-    _refuse(path, "holds no table. It needs headings and rows, with commas, semicolons or tabs between the cells.")
+    refuse(path, "holds no table. It needs headings and rows, with commas, semicolons or tabs between the cells.")
 
 
 def _from_headings(path: str, records: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
@@ -140,7 +139,7 @@ def _from_headings(path: str, records: list[tuple[int, list[str]]]) -> list[tupl
     headed = [place for place, (_, cells) in enumerate(records) if sum(map(bool, cells)) > 1]
     if headed and any(cell.lower() in _INDEX_NAMES[:-1] for cell in records[headed[0]][1]):
         return records[headed[0] :]  # too few headings, which the rows' check explains
-    _refuse(path, "has no headings. Start it with a row of names, such as index,web,code.")
+    refuse(path, "has no headings. Start it with a row of names, such as index,web,code.")
 
 
 def _index_place(path: str, headings: dict[int, str], first_column: list[str], asked: str | None) -> int | None:
@@ -148,7 +147,7 @@ def _index_place(path: str, headings: dict[int, str], first_column: list[str], a
     first = next(iter(headings))
     if asked is not None:
         if asked.lower() not in places:
-            _refuse(path, f"has no column {asked}, which --index names.{did_you_mean(asked, headings.values())}")
+            refuse(path, f"has no column {asked}, which --index names.{did_you_mean(asked, headings.values())}")
         return places[asked.lower()]
     for name in _INDEX_NAMES:
         if name in places and (name or places[name] == first):
@@ -166,7 +165,3 @@ def _clean(cell: str) -> str:
 
 def _bare(cell: str) -> str:
     return cell.removeprefix("'").removesuffix("%").strip().replace("\u2212", "-").replace("\u2019", "'")
-
-
-def _refuse(where: str, message: str) -> NoReturn:
-    raise Refused(Problem(where, message)) from None

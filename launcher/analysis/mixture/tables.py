@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from launcher.analysis.mixture.observations import Array, Observations, choose_metrics
+from launcher.analysis.mixture.likelihood import Array
+from launcher.analysis.mixture.observations import Observations, choose_metrics
 from launcher.analysis.mixture.sheets import Row, Sheet, read_sheet
 from launcher.base.problems import Problem, Refused, did_you_mean, some
 

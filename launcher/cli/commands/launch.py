@@ -43,9 +43,9 @@ def main(argv: list[str]) -> int:
         with contextlib.nullcontext() if only_shows else registry.executor(registry.DEFAULT).warmed_up():
             composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
             if flags.cfg:
-                _print(hydra_flags.show_cfg(composition, flags.cfg, flags.package, flags.resolve))
+                print(hydra_flags.show_cfg(composition, flags.cfg, flags.package, flags.resolve).rstrip("\n"))
             elif flags.info:
-                _print(hydra_flags.show_info(composition, flags.info))
+                print(hydra_flags.show_info(composition, flags.info).rstrip("\n"))
             else:
                 return sweep(Request(composition, rerun=flags.rerun, dry_run=flags.dry_run, detach=flags.detach), flags)
     return 0
@@ -76,8 +76,3 @@ def _print_study(study: Study, out: TextIO) -> None:
         print(f"  {shlex.join(point)}\n  {text.place(run, run.dir)}", file=out)
     elif study.runs and study.objective:
         print(f"\nNo run completed with a finite {study.objective.metric}, so there is no best.", file=out)
-
-
-def _print(shown: str) -> None:
-    if shown:
-        print(shown.rstrip("\n"))

@@ -71,10 +71,8 @@ def declared_app(script: str, flags: dict[str, str], workdir: str) -> App | None
     given = _decorator_arguments(script)
     if given is None:
         return None
-    path, name = (
-        flags.get("--config-path", given.get("config_path")),
-        flags.get("--config-name", given.get("config_name")),
-    )
+    path = flags.get("--config-path", given.get("config_path"))
+    name = flags.get("--config-name", given.get("config_name"))
     folders = [] if path is None else [os.path.join(os.path.dirname(os.path.realpath(script)), path)]
     folders += [os.path.join(workdir, flags["--config-dir"])] if "--config-dir" in flags else []
     folders = [os.path.normpath(folder) for folder in folders if os.path.isdir(folder)]

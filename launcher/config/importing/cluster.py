@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from launcher.base.secrets import SHORTEST
+from launcher.config.files import refuse
 from launcher.config.importing import source
 from launcher.config.importing.secrets import holds_secret
 from launcher.config.importing.source import Note
@@ -73,7 +74,7 @@ def _executor(run: Tree, notes: list[Note]) -> str:
     if source.is_open(written):
         return written
     if written.lower() not in _EXECUTORS:
-        source.refuse("executor", f"{shown(written)} is not supported. Use one of {', '.join(_EXECUTORS)}.")
+        refuse("executor", f"{shown(written)} is not supported. Use one of {', '.join(_EXECUTORS)}.")
     return written.lower()
 
 

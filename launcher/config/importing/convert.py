@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from launcher.base.problems import Problem, Refused, did_you_mean
-from launcher.config.files import scalar
+from launcher.config.files import refuse, scalar
 from launcher.config.importing import cluster, job, secrets, source
 from launcher.config.importing.source import Note
 from launcher.config.schema import MOUNT_PREFIX
@@ -36,10 +36,10 @@ class Imported:
 
 def convert(path: Path, name: str | None) -> Imported:
     if name is not None and not _is_option(name):
-        source.refuse("--name", f"{name!r} cannot name an option. Use a word of letters, digits, _ and -.")
+        refuse("--name", f"{name!r} cannot name an option. Use a word of letters, digits, _ and -.")
     run = source.read(path)
     if not run.keys() & set(_KEYS):
-        source.refuse(str(path), "has none of a run file's keys, such as script or executor. Name the run file.")
+        refuse(str(path), "has none of a run file's keys, such as script or executor. Name the run file.")
     hidden, notes = secrets.literals(run), list(_unknown(run))
     try:
         where = cluster.build(run, notes)
@@ -62,7 +62,7 @@ def convert(path: Path, name: str | None) -> Imported:
 def write(imported: Imported) -> None:
     spellings = (path.with_suffix(suffix) for path in imported.files for suffix in (".yaml", ".yml"))
     if taken := [str(path) for path in spellings if os.path.lexists(path)]:
-        source.refuse(" and ".join(taken), "already there, so nothing was written. Choose another name with --name.")
+        refuse(" and ".join(taken), "already there, so nothing was written. Choose another name with --name.")
     written = []
     try:
         for path, content in imported.files.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.problems import Refused
-from launcher.config.files import scalar
+from launcher.config.files import refuse, scalar
 from launcher.config.importing import source
 from launcher.config.importing.source import Note
 from launcher.config.units import seconds
@@ -124,7 +124,7 @@ def _max_runtime(run: Tree, notes: list[Note]) -> str | None:
         try:
             seconds(written)
         except ValueError as error:
-            source.refuse("max_runtime", str(error))
+            refuse("max_runtime", str(error))
     return written
 
 

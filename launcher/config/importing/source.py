@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from launcher.base.problems import Problem, Refused
-from launcher.config.files import MAX_BYTES, read_map
-from launcher.config.values import MAX_DEPTH, MISSING, Keys, Tree, as_text, dotted, shown
+from launcher.config.files import MAX_BYTES, read_map, refuse
+from launcher.config.values import MAX_DEPTH, MISSING, Keys, Tree, as_text, dotted, map_scalars, shown
 
 _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w-]+(?:\.[\w-]+|\[\d+\])*)\s*\}")
 
@@ -21,7 +20,8 @@ class Note:
 
 def read(path: Path) -> Tree:
     """Read a run file, with every scalar as text or None."""
-    return dict(_as_written(read_map(path, lambda keys, value, text: None if value is None else text)))
+    data = read_map(path, lambda keys, value, text: None if value is None else text)
+    return dict(map_scalars(data, lambda keys, value: None if value is None else as_text(value)))
 
 
 def get(tree: Tree, key: str, notes: list[Note]) -> Any:
@@ -102,18 +102,8 @@ def is_open(value: str) -> bool:
     return value == MISSING or "${" in value
 
 
-def refuse(key: str, message: str) -> NoReturn:
-    raise Refused(Problem(key, message))
-
-
 def _find(node: Any, keys: Keys) -> Any:
     for key in keys:
         node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
         node = node.get(key) if isinstance(node, dict) else None
     return node
-
-
-def _as_written(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _as_written(value) for key, value in node.items()}
-    return list(map(_as_written, node)) if isinstance(node, list) else None if node is None else as_text(node)
