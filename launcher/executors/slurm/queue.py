@@ -115,7 +115,8 @@ class Poller:
             return Presence(None, f"Slurm cannot be asked: {self._error}", job_id)
         if job and job.active:
             queued = job.state != "RUNNING"
-            return Presence(True, in_words(job.id, job.state, job.reason) if queued else None, job_id, queued)
+            why = in_words(job.id, job.state, job.reason, self._sibling) if queued else None
+            return Presence(True, why, job_id, queued)
         if sent and task.index in sent.unsent:
             return Presence(True, self._why_unsent(SweepFolder(results_dir, launch.sweep or "")), queued=True)
         if sent and str(task.index) not in sent.job_ids:

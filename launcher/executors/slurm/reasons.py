@@ -3,7 +3,7 @@
 import re
 from typing import Optional
 
-_HELD = "`scontrol release {id}` lets it start"
+_HELD = "`{release}` lets it start"
 _KEYS = {
     "Wall": "job.max_runtime", "Time": "job.max_runtime", "Minutes": "job.max_runtime", "Node": "hardware.nodes",
     "Cpu": "hardware.cpus", "Mem": "hardware.memory", "GRES": "hardware.gpus",
@@ -33,7 +33,7 @@ _WORDS = {
 }
 
 
-def in_words(job_id: str, state: str, reason: str) -> Optional[str]:
+def in_words(job_id: str, state: str, reason: str, sibling: Optional[str] = None) -> Optional[str]:
     """Say why a job waits. `state` and `reason` are squeue's, for a job that is not running."""
     reason = reason if reason != "None" else "" if state in ("PENDING", "COMPLETING", "CONFIGURING") else state
     words = next((words for pattern, words in _WORDS.items() if re.match(pattern, reason)), None)
@@ -41,4 +41,5 @@ def in_words(job_id: str, state: str, reason: str) -> Optional[str]:
         return f"waiting: {reason}" if reason else None
     key = min(((reason.find(word), key) for word, key in _KEYS.items() if word in reason), default=(0, "hardware.*"))
     whose = "its QOS" if reason.startswith("QOS") else "its account" if re.search("Assoc|Account", reason) else None
-    return f"waiting: {words.format(id=job_id, key=key[1], whose=whose or 'its partition')} ({reason})"
+    release = f"scontrol {f'--clusters={sibling} ' if sibling else ''}release {job_id}"  # the id is that cluster's
+    return f"waiting: {words.format(release=release, key=key[1], whose=whose or 'its partition')} ({reason})"

@@ -161,3 +161,10 @@ def test_drained_nodes_and_no_default_partition(project, strict):
         assert "cluster.partition" in project.refused(*TRUE, "name=plain", *SLURM)
     finally:
         call("scontrol", "update", "PartitionName=cpu", "Default=YES")
+
+
+def test_the_hint_for_a_held_job_names_its_cluster(project, slurm):
+    project.run(*TRUE, *SLURM, "cluster.sbatch.hold=true", env={"SLURM_CLUSTERS": "strict"})
+    (run,) = project.status()
+    project.run("cancel", run["id"])
+    assert f"`scontrol --clusters=strict release {run['slurm_job_id']}`" in run["detail"]
