@@ -37,8 +37,7 @@ class ThisJob:
         self._submission, self._array, self._prepared = submission, array, prepared
         self.job_id = own_job_id()
         sent = records.read(f"{submission}/{SENT}", Sent) if "SLURM_RESTART_COUNT" in env else None
-        handed = [int(index) for index, job_id in sent.job_ids.items() if job_id == self.job_id] if sent else []
-        self.index = handed[-1] if handed else int(env.get("SLURM_ARRAY_TASK_ID", 0))  # of the task that it is for
+        self.index = sent.index_of(self.job_id) if sent else int(env.get("SLURM_ARRAY_TASK_ID", 0))
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         self._reason: Optional[str] = None
         self._grace_end: Optional[str] = None

@@ -28,20 +28,22 @@ _MOST_RESTARTS = 5  # of a job that comes back only to try again
 
 def send(sweep: SweepFolder, ending: Optional[Attempt]) -> None:
     with turn(sweep.file("sending")):
-        found = (_Unsent.read(sweep.results_dir, token) for token in backlog_of(sweep))
+        found = [_Unsent.read(sweep.results_dir, token) for token in backlog_of(sweep)]
         arrays = {each.array.token: each for each in found if each}
         if not arrays:
             return
         jobs = queue.list_jobs(os.getuid(), commands.sibling(next(iter(arrays.values())).array.cluster))
         active = {place: job for place, job in jobs.items() if place[0] in arrays and job.active}
         mine = next((place for place, job in active.items() if job.id == own_job_id()), None)
-        others = {place: job for place, job in active.items() if place != mine}
+        # A job can linger for minutes after its run, as in a slow epilog. It will send nothing more.
+        others = {place: job for place, job in active.items() if place != mine and not arrays[place[0]].is_done(job)}
         if others and not mine:
             return  # they will do it, with the environment of the launch
         before = sum(len(each.sent.job_ids) for each in arrays.values())
         error = _fill(arrays, others, is_job=bool(mine))
         if not any(each.sent.unsent for each in arrays.values()):
-            os.unlink(sweep.file(BACKLOG))
+            if all(found):  # else the launcher may be about to record what it could not send
+                os.unlink(sweep.file(BACKLOG))
             return
         is_stuck = error and before == sum(len(each.sent.job_ids) for each in arrays.values())
         if not (mine and is_stuck and ending and ending.state != State.CANCELLED):
@@ -96,6 +98,15 @@ class _Unsent:
         if new:
             unsent = tuple(index for index in self.sent.unsent if index not in job_ids)
             self.save(replace(self.sent, job_ids={**self.sent.job_ids, **new}, unsent=unsent))
+
+    def is_done(self, job: queue.Job) -> bool:
+        """Whether this job of the array has ended its run for good."""
+        if job.state == "PENDING":
+            return False
+        task = self.array.tasks[self.sent.index_of(job.id)]
+        folder = RunFolder(f"{self._results_dir}/{task.id}")
+        last = folder.attempt(folder.look().attempt)
+        return bool(last and last.launch == task.launch and last.state != State.RUNNING and not last.retry)
 
     def send(self, most: int) -> None:
         """Submit up to `most` unsent tasks.

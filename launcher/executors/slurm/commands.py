@@ -21,6 +21,9 @@ _VARIABLES_OF = {
     "requeue": ("REQUEUE", "NO_REQUEUE"),
 }
 
+# In a job, its environment before cluster.setup. The jobs that it submits start from that, as they run setup too.
+before_setup: dict[str, str] = {}
+
 
 class SlurmError(OSError):
     pass
@@ -45,9 +48,10 @@ def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), c
     overriding = {
         f"SBATCH_{name}" for flag in flags for name in _VARIABLES_OF.get(flag, (flag.upper().replace("-", "_"),))
     }
+    is_passed_on = command[0] == "sbatch" and before_setup
     env = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in (before_setup if is_passed_on else os.environ).items()
         if name in _NEEDED or not (name.startswith(_OPTION_PREFIXES) or name.endswith("_VISIBLE_DEVICES"))
         if name not in overriding and name not in _NEVER_PASSED
     }
@@ -57,7 +61,7 @@ def run(command: Sequence[str], *, stdin: str = "", flags: Iterable[str] = (), c
     try:
         done = subprocess.run(
             command, input=stdin, env=env, capture_output=True, encoding="utf-8", errors="surrogateescape",
-            timeout=_TIMEOUT_S, start_new_session=True,
+            timeout=_TIMEOUT_S, start_new_session=True, executable=shutil.which(command[0]),
         )  # fmt: skip
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{command[0]} timed out after {_TIMEOUT_S} s") from None

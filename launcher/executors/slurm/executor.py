@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
+from launcher.base.problems import Problem
 from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
 from launcher.executors.slurm import backlog, commands, queue, script, setup, submit
 from launcher.executors.slurm.allocation import spreading
@@ -43,7 +44,12 @@ class SlurmExecutor:
         return inspect(question)
 
     def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
-        return CheckResult()  # planning has held them against the partitions, and `check` asks sbatch
+        """Checks the syntax of cluster.setup. Planning has held the runs against the partitions."""
+        found, syntax_error = CheckResult(), functools.cache(setup.syntax_error)
+        for index, spec in enumerate(specs):
+            if (lines := script.request_of(spec).setup) and (error := syntax_error(lines)):
+                found.problems.append(Problem("cluster.setup", f"bash cannot read it: {error}. Correct it.", index))
+        return found
 
     def render(self, tasks: list[Task]) -> list[Submission]:
         return script.render_arrays(tasks)

@@ -82,4 +82,4 @@ def _render(spec: RunSpec, token: str, flags: dict[str, Any]) -> str:
         for flag, value in sorted(flags.items())
         if value is not None
     ]
-    return "\n".join(["#!/bin/bash", *options, "", *setup.script_lines(spec, folder, worker), f"exec {worker}", ""])
+    return "\n".join(["#!/bin/bash", *options, "", *setup.script_lines(spec, folder, worker), ""])

@@ -41,6 +41,11 @@ class Sent:
     error: Optional[str] = None  # why the other tasks were not submitted
     unsent: tuple[int, ...] = ()  # those of them that are to follow once there is room
 
+    def index_of(self, job_id: str) -> int:
+        """The task that a job is for: the one that it was last handed to, or else that of its own array index."""
+        handed = [index for index, given in self.job_ids.items() if given == job_id]
+        return int(handed[-1] if handed else job_id.partition("_")[2] or 0)
+
 
 def folder_of(results_dir: str, token: str) -> str:
     return f"{results_dir}/{RECORDS}/slurm/{token}"

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from harness import until
-from on_slurm import HELD, SLURM, TRUE, call, jobs_of, wrapped
+from on_slurm import HELD, SLURM, TRUE, call, jobs_of, log_of, wrapped
 
 # A limit on this project's jobs, in front of the real sbatch. Unlike the strict cluster's, it leaves other tests alone.
 LIMIT = """
@@ -64,6 +64,20 @@ def test_max_parallel_holds_for_what_is_sent_later(project, slurm):
     env = {**limited(project, 2), "BUSY": str(project.dir.parent / "busy")}
     runs = project.json(job, *SLURM, "cluster.max_parallel=1", "-m", "job.params.n=range(4)", "--wait", env=env)
     assert [run["state"] for run in runs] == ["completed"] * 4
+
+
+def test_a_job_that_lingers_stalls_nothing_and_passes_on_no_setup(project, slurm, tmp_path):
+    linger = f"for _ in $(seq 600); do [ -e {tmp_path}/leave ] || sleep 0.2; done"
+    project.write("conf/cluster/site.yaml", f"executor: slurm\nsetup:\n- export SEEN=x$SEEN\n- trap '{linger}' EXIT\n")
+    job = project.job(f'echo "seen $SEEN."; until [ -e {tmp_path}/room ]; do sleep 0.1; done', suffix=".sh")
+    env = wrapped(project, sbatch=LIMIT.replace("MOST", f"$([ -e {tmp_path}/room ] && echo 9 || echo 1)"))
+    project.run(job, "cluster=site", "hardware.gpus=0", "cluster.max_parallel=1", "-m", "job.params.n=1,2,3", env=env)
+    (tmp_path / "room").touch()
+    try:
+        until(lambda: completed(project) == 3)
+    finally:
+        (tmp_path / "leave").touch()
+    assert all("seen x." in log_of(run) for run in project.status())
 
 
 def test_with_no_room_at_all_nothing_waits(project, slurm):

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import yaml
-from on_slurm import SLURM, TRUE, log_of, wrapped
+from harness import until
+from on_slurm import SLURM, TRUE, call, log_of, wrapped
 
 pytestmark = pytest.mark.usefixtures("slurm")
 SITE = ("cluster=site", "hardware.gpus=0", "--wait")
@@ -44,6 +45,35 @@ def test_a_failing_line_is_named_in_the_runs_log_and_secrets_are_masked(project)
     site(project, "set -e", "cd /no/such/folder", "true")
     (run,) = project.json(*TRUE, "name=ended", *SITE, code=1)
     assert "ended the job at `cd /no/such/folder`" in log_of(run)
+
+
+def test_an_exit_trap_runs_after_the_job_has_saved_and_hides_no_failure(project, tmp_path):
+    site(project, "set -eu", f"story={tmp_path}/story", """trap 'echo cleaned >>$story' EXIT TERM""")
+    job = project.job(
+        f"trap 'echo saved >>{tmp_path}/story; exit 1' TERM; touch {tmp_path}/up; sleep 99 & wait", suffix=".sh"
+    )
+    (run,) = project.json(job, *SITE[:2])
+    until((tmp_path / "up").exists)
+    call("scancel", "--batch", "--signal=TERM", "--", run["slurm_job_id"])
+    until(lambda: (tmp_path / "story").exists() and "cleaned" in (tmp_path / "story").read_text())
+    assert (tmp_path / "story").read_text().startswith("saved\ncleaned\n")
+    project.run("cancel", run["id"])
+    site(project, "set -e", f"trap 'touch {tmp_path}/cleaned' EXIT", "ls /no/such/folder")
+    (run,) = project.json(*TRUE, "name=ended", *SITE, code=1)
+    assert "ended the job at `ls /no/such/folder`" in log_of(run)
+    until((tmp_path / "cleaned").exists)
+
+
+@pytest.mark.parametrize("lines", ["if true; then", "cat <<END\n  END"])
+def test_what_bash_cannot_parse_is_refused(project, lines):
+    site(project, lines)
+    assert "cluster.setup: bash cannot read it" in project.refused(*TRUE, *SITE)
+
+
+def test_leading_directives_count_and_pythonhome_is_the_jobs_alone(project):
+    site(project, "#SBATCH --job-name=mine", "export PYTHONHOME=/opt/other")
+    (run,) = project.json(project.job('echo "got $SLURM_JOB_NAME $PYTHONHOME"', suffix=".sh"), *SITE)
+    assert "got mine /opt/other" in log_of(run)
 
 
 def test_module_works_over_ssh(ssh):
