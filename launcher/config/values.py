@@ -12,7 +12,6 @@ Keys = tuple[str | int, ...]
 
 MISSING = "???"
 MAX_DEPTH = 50
-mask = masked
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 

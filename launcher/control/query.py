@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.control import places
 from launcher.control.places import Place
 from launcher.host import query
@@ -34,7 +34,7 @@ def select_one(word: str | None, results_dir: str | None = None) -> RunStatus:
     if not runs:
         raise Refused(Problem("RUN", "no runs were launched from this directory. Name a folder with --results-dir."))
     if len(runs) > 1:
-        raise Refused(Problem(word or "RUN", f"this command takes one run. Name one of: {_some(runs)}"))
+        raise Refused(Problem(word or "RUN", f"this command takes one run. Name one of: {_some_ids(runs)}"))
     return runs[0]
 
 
@@ -125,12 +125,14 @@ def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
     elif not found:
         found = [run for run in runs if word in run.id]
         if len(found) > 1:
-            raise Refused(Problem(word, f"is part of {len(found)} ids: {_some(found)}. Use '*{word}*' to mean all."))
+            raise Refused(
+                Problem(word, f"is part of {len(found)} ids: {_some_ids(found)}. Use '*{word}*' to mean all.")
+            )
     if not found:
         hint = did_you_mean(word, {*(run.name for run in runs), *(run.id for run in runs[:500])})
         raise Refused(Problem(word, f"no such run or experiment.{hint or ' `launcher status` lists them.'}"))
     return found
 
 
-def _some(runs: list[RunStatus]) -> str:
-    return ", ".join(run.id for run in runs[:6]) + (f" and {len(runs) - 6} more" if len(runs) > 6 else "")
+def _some_ids(runs: list[RunStatus]) -> str:
+    return some([run.id for run in runs], most=6)

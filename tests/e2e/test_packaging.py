@@ -112,7 +112,7 @@ sys.path[:0] = ["worker.zip", "worker.zip/lib"]
 import pynvml, {", ".join(modules)}
 from launcher.host import check, fetch, query
 from launcher.host import submit, work
-from launcher.runs import codec
+from launcher.base import codec
 codec.decode(check.CheckedBatch, {{"problems": []}})
 codec.decode(list[check.BatchToCheck], [])
 """

@@ -8,9 +8,9 @@ import sys
 # In a process of its own, because one with threads, as pytest's may be, never forks.
 PROGRAM = """
 import json, os, sys
-from launcher.control import spread
+from launcher.host import parallel_read
 
-spread.LEAST_SHARE, os.sched_getaffinity = 2, lambda pid: {0, 1, 2}
+parallel_read.LEAST_SHARE, os.sched_getaffinity = 2, lambda pid: {0, 1, 2}
 me, dirs = os.getpid(), sys.argv[1:]
 
 def dying(index):
@@ -21,10 +21,10 @@ def failing(index):
         raise LookupError("the fifth")
 
 try:
-    spread.read_each(dirs, failing)
+    parallel_read.read_each(dirs, failing)
 except LookupError as error:
     raised = str(error)
-answers = [spread.read_each(dirs, read) for read in (lambda index: [index, os.getpid() == me], dying)]
+answers = [parallel_read.read_each(dirs, read) for read in (lambda index: [index, os.getpid() == me], dying)]
 try:
     os.wait()
 except ChildProcessError:

@@ -64,6 +64,6 @@ def main(argv: list[str]) -> int:
             print(f"wrote {name}")
         except FileExistsError:
             print(f"kept  {name}, which exists")
-    print("Try: launcher cluster=workstation job=example -m job.params.lr=1e-3,3e-4")
     print("Once the job file names your own program, prove it with: launcher rehearse job=example")
+    print("Try: launcher cluster=workstation job=example -m job.params.lr=1e-3,3e-4")
     return 0

@@ -11,8 +11,9 @@ from hydra.core.override_parser.types import IntervalSweep, Override, Transforme
 from hydra.errors import HydraException
 
 from launcher.base.problems import Problem, Refused
+from launcher.base.secrets import masked
 from launcher.config.hydra.compose import Composition
-from launcher.config.values import mask, section
+from launcher.config.values import section
 from launcher.control.search.study import Point, require_objective
 from launcher.runs.spec import RunSpec
 
@@ -33,7 +34,7 @@ def split_overrides(composition: Composition) -> tuple[Point, list[str]]:
     params = settings.params.items_ex(resolve=False) if settings.params else ()
     written, own = composition.loader.read([f"{key}={text}" for key, text in params], multirun=True)
     if own:
-        raise Refused(Problem("hydra.sweeper.params", f"{mask(own[0])} is a setting of Hydra's own. Move it out."))
+        raise Refused(Problem("hydra.sweeper.params", f"{masked(own[0])} is a setting of Hydra's own. Move it out."))
     settings.params = None
     axes = [*(axis for axis in written if axis.key not in typed), *composition.axes]
     last = {axis.key: axis for axis in axes}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from launcher.base.problems import Problem, Refused
-from launcher.config.values import mask
+from launcher.base.secrets import masked
 from launcher.runs import states
 from launcher.runs.plan import Plan
 from launcher.runs.spec import Objective, RunSpec
@@ -47,7 +47,7 @@ class Study:
         except (Refused, OSError):
             raise
         except Exception as error:
-            cause = mask(" ".join(str(error.__cause__ or error).split()) or repr(error))
+            cause = masked(" ".join(str(error.__cause__ or error).split()) or repr(error))
             if not self.runs:
                 raise Refused(Problem("hydra.sweeper", f"the sweeper could not start: {cause}")) from None
             if self.best():  # else it has only found that there is no best trial

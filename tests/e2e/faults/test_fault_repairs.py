@@ -135,7 +135,7 @@ def test_a_full_disk_is_named_and_costs_no_ending(project):
     """The first job fills the disk and fails. The second run cannot even be recorded."""
     fault = """
         import errno, os
-        from launcher.runs import records
+        from launcher.base import records
 
         def draft(path, data, real=records._draft):
             if os.path.exists(os.environ["FULL"]):
