@@ -34,7 +34,7 @@ def select_one(word: str | None, results_dir: str | None = None) -> RunStatus:
     if not runs:
         raise Refused(Problem("RUN", "no runs were launched from this directory. Name a folder with --results-dir."))
     if len(runs) > 1:
-        raise Refused(Problem(word or "RUN", f"this command takes one run. Name one of: {_some_ids(runs)}"))
+        raise Refused(Problem(word or "RUN", f"this command takes one run. Name one of: {_ids(runs)}"))
     return runs[0]
 
 
@@ -126,7 +126,7 @@ def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
         found = [run for run in runs if word in run.id]
         if len(found) > 1:
             raise Refused(
-                Problem(word, f"is part of {len(found)} ids: {_some_ids(found)}. Use '*{word}*' to mean all.")
+                Problem(word, f"is part of {len(found)} ids: {_ids(found)}. Use '*{word}*' to mean all.")
             )
     if not found:
         hint = did_you_mean(word, {*(run.name for run in runs), *(run.id for run in runs[:500])})
@@ -134,5 +134,5 @@ def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
     return found
 
 
-def _some_ids(runs: list[RunStatus]) -> str:
+def _ids(runs: list[RunStatus]) -> str:
     return some([run.id for run in runs], most=6)
