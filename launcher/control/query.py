@@ -125,9 +125,7 @@ def _named(word: str, runs: list[RunStatus]) -> list[RunStatus]:
     elif not found:
         found = [run for run in runs if word in run.id]
         if len(found) > 1:
-            raise Refused(
-                Problem(word, f"is part of {len(found)} ids: {_ids(found)}. Use '*{word}*' to mean all.")
-            )
+            raise Refused(Problem(word, f"is part of {len(found)} ids: {_ids(found)}. Use '*{word}*' to mean all."))
     if not found:
         hint = did_you_mean(word, {*(run.name for run in runs), *(run.id for run in runs[:500])})
         raise Refused(Problem(word, f"no such run or experiment.{hint or ' `launcher status` lists them.'}"))

@@ -62,7 +62,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("f.yaml", "a: !!python/tuple [1]", "not plain YAML"),
         ("f.yaml", "a: 1\n---\nb: 2", "2 YAML documents"),
         ("f.yaml", "- a", "key: value"),
-        ("f.yaml", b"\x7fELF\x02\x01\x00\x81", "encoding"),
+        ("f.yaml", b"\x7fELF\x02\x01\x00\x81", "encoding|key: value"),  # an installed detector may find an encoding
     ],
     ids=lambda value: str(value)[:20],
 )
