@@ -53,7 +53,8 @@ def _course(seen: Rehearsal) -> Iterator[Line]:
         text = "The job ended before it could be stopped. Make it run longer, or save sooner, in job.params."
         yield Line("signal", Verdict.UNPROVEN, text)
         return
-    yield from _stop(seen)
+    if stopped.sight.save or stopped.sight.torn or not stopped.sight.unrecognised:  # else a save would go unseen
+        yield from _stop(seen)
     if seen.resumed:
         yield from _resume(seen, seen.resumed)
 
@@ -81,6 +82,10 @@ def _stop(seen: Rehearsal) -> Iterator[Line]:
             f"{sight.torn}. Raise job.grace" if sight.torn else "It saved nothing. Check job.stop_signal and job.grace"
         )
         yield Line("signal", Verdict.FAILED, f"The job was killed {grace} after {told}. {what}.")
+    elif seen.stopped.run.exit_code == _KILLED and took_s >= 0:  # that may have been one of its regular saves
+        fix = "If it saves and exits at some signal, name that in job.stop_signal."
+        text = f"The job went on after {told}, and was killed {grace} later. A stop redoes its unsaved work."
+        yield Line("signal", Verdict.WARNING, f"{text} {fix}")
     elif took_s >= 0:
         yield Line("signal", Verdict.OK, f"The job saved after {told}.")
         is_tight = took_s > limits.grace_s / 2

@@ -12,17 +12,19 @@ from launcher.control.launch import Request, launch
 from launcher.executors.requests import requests
 from launcher.host import rehearsal
 from launcher.host.query import Ref
-from launcher.host.rehearsal import Sight
+from launcher.host.rehearsal import Save, Sight
 from launcher.runs import states
-from launcher.runs.folder import RECORDS
+from launcher.runs.folder import REHEARSALS
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
 from launcher.runs.status import RunStatus
+from launcher.storage.checkpoints.layouts import QUIET_S
 from launcher.transport.calls import call
 from launcher.worker.metrics.collect import step_of
 
 _LOOK_S, _FAR_LOOK_S = 0.2, 1.0
 _CLEAR_UP_S = 10.0
+_LONGEST_SAVE_S = 60.0
 
 Progress = Callable[[str, RunStatus], None]  # takes what is being waited for
 
@@ -83,7 +85,7 @@ def _in_scratch(spec: RunSpec, timeout_s: float) -> RunSpec:
     limit_s = min(limits.max_runtime_s or math.inf, timeout_s + 2 * limits.grace_s)
     return replace(
         requests(spec.cluster.executor).with_time_limit(spec, limit_s),
-        results_dir=f"{spec.results_dir}/{RECORDS}/rehearsals/{token}",
+        results_dir=f"{spec.results_dir}/{REHEARSALS}/{token}",
         storage=replace(storage, uri=storage.uri and f"{storage.uri}/rehearsal-{token}", resume="auto"),
         limits=replace(limits, max_runtime_s=limit_s, retries=dict.fromkeys(limits.retries, 0)),
         budget=None,
@@ -100,7 +102,11 @@ class _Director:
         self._launch()
         started = self._await("the job to start", lambda act: act.sight.attempt is not None, self._end)
         # Some jobs save only when they are told to stop, so the wait for a checkpoint gets half of what is left.
-        before = self._await("a checkpoint", _has_saved, (time.monotonic() + self._end) / 2)
+        until = (time.monotonic() + self._end) / 2
+        before = self._await("a checkpoint", _has_saved, until)
+        if _has_saved(before):  # only its first files may be there, and a stop now could tear the only one
+            seen, until = before.sight.save, min(until, time.monotonic() + _LONGEST_SAVE_S)
+            before = replace(self._await("a checkpoint", _is_at_rest(seen), until), ran_out=False)
         query.cancel([before.run])
         stopped = self._await("the job to save and exit", lambda act: False, self._end)
         attempt = started.sight.attempt
@@ -187,6 +193,21 @@ def _has_saved(act: Act) -> bool:
         return bool(save)
     is_comparable = save.counts_steps and act.counter == "step"
     return (save.number if save.number is not None and is_comparable else act.last_step or 0) > first
+
+
+def _is_at_rest(first: Save | None) -> Callable[[Act], bool]:
+    """Make a condition: the save has stopped changing, or the job has gone on to a later step or save."""
+    last, since, step = first, time.monotonic(), None
+
+    def holds(act: Act) -> bool:
+        nonlocal last, since, step
+        step = act.last_step if step is None else step
+        if act.sight.save != last:
+            last, since = act.sight.save, time.monotonic()
+        has_next = bool(first and last and (last.number or 0) > (first.number or 0))
+        return has_next or (act.last_step or 0) > (step or 0) + 1 or time.monotonic() - since > QUIET_S
+
+    return holds
 
 
 def _has_new_save(stopped: Act, resumed: Act) -> bool:

@@ -20,6 +20,7 @@ from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
 
 RECORDS = ".launcher"
+REHEARSALS = f"{RECORDS}/rehearsals"  # below a results folder
 SET_ASIDE = ".previous"  # beside the runs of an experiment
 HASH_DIGITS = 12
 # Where the disk has no room for a mark, the launch's record is given one of these modification times instead.

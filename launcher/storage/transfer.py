@@ -79,6 +79,7 @@ def pull_folder(
     path: str,
     *,
     only: Optional[Callable[[str], bool]] = None,
+    unfinished_too: bool = False,
     progress: Optional[Progress] = None,
     total: Optional[Progress] = None,
 ) -> Moved:
@@ -92,7 +93,9 @@ def pull_folder(
         prefix = posixpath.dirname(prefix)
     there = _relative(listing, prefix)
     wanted = {name: Entry(item.size, item.sha256) for name, item in there.items() if not name.endswith(MANIFEST)}
-    wanted.update(_vouched_for(store, prefix, [name for name in there if name.endswith(MANIFEST)], only))
+    wanted.update(
+        _vouched_for(store, prefix, [name for name in there if name.endswith(MANIFEST)], only, unfinished_too)
+    )
     wanted = {checked(name): entry for name, entry in wanted.items() if only is None or only(name)}
     _require_inside(path, list(wanted))
     same = _already_there(wanted, lambda name: os.path.join(path, name))
@@ -192,7 +195,7 @@ def _relative(items: Sequence[Item], prefix: str) -> dict[str, Item]:
 
 
 def _vouched_for(
-    store: Store, prefix: str, names: Sequence[str], only: Optional[Callable[[str], bool]]
+    store: Store, prefix: str, names: Sequence[str], only: Optional[Callable[[str], bool]], unfinished_too: bool
 ) -> dict[str, Entry]:
     """What the manifests at any depth list. Where two list a file, the later one counts."""
     found = []
@@ -200,7 +203,7 @@ def _vouched_for(
         if manifest is None:
             continue
         folder = posixpath.dirname(name)
-        if manifest.notes.get("unfinished") and (not folder or only is None):
+        if manifest.notes.get("unfinished") and not unfinished_too and (not folder or only is None):
             raise Damaged(f"a push to {join(store.uri, prefix, folder)} has not finished; wait for it, or push again")
         written = manifest.notes.get("written")
         found.append((written if isinstance(written, (int, float)) else 0, folder, manifest))

@@ -1,12 +1,13 @@
 """What a job starts from: its inputs, and a checkpoint of its own or the one that init_from names."""
 
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass
 from typing import Callable, Optional
 
-from launcher.runs.folder import RECORDS, RunFolder
+from launcher.runs.folder import RECORDS, REHEARSALS, RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
 from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints
 from launcher.storage.stores.protocol import Damaged
@@ -37,13 +38,16 @@ def starting_point(spec: RunSpec, folder: RunFolder, say: Callable[[str], None])
     if files.inputs or (files.init_from and not own):
         from launcher.storage.inputs.fetching import fetch_init, fetch_input
 
-        cache = f"{spec.results_dir}/{RECORDS}/inputs"  # on the disk that all nodes share
+        results_dir = spec.results_dir.partition(f"/{REHEARSALS}/")[0]  # a rehearsal fetches for the real run too
+        cache = f"{results_dir}/{RECORDS}/inputs"  # on the disk that all nodes share
         inputs = {name: fetch_input(uri, cache, endpoint_for(spec, uri)) for name, uri in files.inputs.items()}
         if files.init_from and not own:
             how = spec.reporting.checkpoints or Checkpoints()
             resume_from = fetch_init(files.init_from, cache, endpoint_for(spec, files.init_from), how)
             if _resumes_in_place(spec):
-                resume_from = _copy_into_place(resume_from, checkpoint_dir(spec, folder), how)
+                directory = checkpoint_dir(spec, folder)
+                below = _subfolder(spec, resume_from, cache, os.path.basename(directory))
+                resume_from = _copy_into_place(resume_from, os.path.normpath(os.path.join(directory, below)), how)
                 say(f"copied job.init_from to {resume_from}, since the job is not told where else to look")
                 own = newest_checkpoint(spec, folder)[0]
     if spec.storage.resume == "required" and not resume_from:
@@ -58,12 +62,33 @@ def _resumes_in_place(spec: RunSpec) -> bool:
     return bool(program.resume_args) and "resume_from}" not in told and "LAUNCHER_RESUME_FROM" not in told
 
 
+def _subfolder(spec: RunSpec, source: str, cache: str, own_name: str) -> str:
+    """Where below its checkpoint folder the job looks for `source`.
+
+    The job's arguments or its pattern may say. Otherwise it is where the checkpoint lay below job.init_from.
+    """
+    program, given, parts = spec.program, (spec.files.init_from or "").rstrip("/"), source.split("/")
+    told = repr((program.target, program.args, program.params, program.resume_args, spec.environment))
+    if named := re.search(rf"checkpoint_dir\}}/((?:[^/'\"\s]+/)*){re.escape(parts[-1])}['\"\s]", told):
+        return named[1]
+    if pattern := (spec.reporting.checkpoints or Checkpoints()).pattern:
+        for depth in range(len(parts) if "/" in pattern else 0):
+            if re.fullmatch(pattern, "/".join(parts[-1 - depth :])):
+                return "/".join(parts[-1 - depth : -1])
+    is_fetched = source.startswith(f"{cache}/")  # each entry of the cache has a folder of its own
+    below = os.path.relpath(source, cache if is_fetched else given).split("/")[int(is_fetched) : -1]
+    while below and below[0] in (own_name, "checkpoints", os.path.basename(given)):
+        del below[0]
+    return "/".join(below)
+
+
 def _copy_into_place(source: str, directory: str, how: Checkpoints) -> str:
     """Copy a checkpoint, with the other files of its step and its trackers, into the job's own folder."""
     from launcher.storage.checkpoints.pointers import pointers_to, restore_pointers
 
     parent, name = os.path.split(source)
-    found = next((one for one in find_checkpoints(parent, how.pattern, how.layout) if one.name == name), None)
+    pattern = None if "/" in (how.pattern or "") else how.pattern
+    found = next((one for one in find_checkpoints(parent, pattern, how.layout) if one.name == name), None)
     os.makedirs(directory, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tmp", dir=directory) as drafts:
         for member in reversed(found.members if found else [name]):

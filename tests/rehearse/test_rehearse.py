@@ -69,6 +69,7 @@ def test_over_ssh(ssh):
         ("name=x", {"resume_args": ["--load", "x"]}, "resume", "failed", "job.resume_args"),
         ("+job.params.fault=slow save", {"grace": "1s"}, "signal", "failed", "job.grace"),
         ("+job.params.fault=no handler", {}, "signal", "warning", "job.stop_signal"),
+        ("name=x", {"stop_signal": "none", "grace": "1s"}, "signal", "warning", "went on after the stop file"),
         ("+job.params.typo=1", {}, "start", "failed", "job.params"),
         (
             "name=x",
@@ -88,6 +89,15 @@ def test_checkpoints_outside_the_run_are_pointed_out_within_the_timeout(project)
     seen = rehearsed(project, "+job.params.out=elsewhere", "--timeout", "10s", code=1)
     assert seen["checkpoint"][0] == "failed" and "job.checkpoints.dir" in seen["checkpoint"][1]
     assert "elsewhere/step_" in seen["writes"][1]
+
+
+def test_a_job_is_not_stopped_in_the_middle_of_its_first_save(project):
+    script = """
+        cd "$LAUNCHER_CHECKPOINT_DIR"; n=0; [ -z "$1" ] || n=$(cat "$1/b") || exit
+        while n=$((n + 1)); do mkdir step_$n; echo $n >step_$n/a; sleep 1; echo $n >step_$n/b; sleep 0.2; done
+    """
+    job = project.job(script, suffix=".sh", checkpoints={"dir": "checkpoints"}, resume_args=["${run:resume_from}"])
+    assert "can be stopped and resumed" in project.run("rehearse", job).stdout
 
 
 def test_ctrl_c_clears_up(project):
@@ -113,3 +123,10 @@ def test_a_bucket_is_left_empty(project, s3):
     project.env.update({name: value for name, value in os.environ.items() if name.startswith("AWS_")})
     assert rehearsed(project, f"storage.uri={s3}", code=0)["step"][0] == "ok"
     assert open_store(s3, os.environ["AWS_ENDPOINT_URL"]).items("") == []
+
+
+def test_fetched_inputs_stay_for_the_real_run(project, s3):
+    project.env.update({name: value for name, value in os.environ.items() if name.startswith("AWS_")})
+    open_store(s3, os.environ["AWS_ENDPOINT_URL"]).write({"data.txt": b"data"})
+    project.run("rehearse", project.job("true", suffix=".sh", inputs={"data": f"{s3}/data.txt"}), code=1)
+    assert [path.read_text() for path in project.dir.glob("runs/.launcher/inputs/*/data.txt")] == ["data"]

@@ -14,6 +14,7 @@ from launcher.storage.checkpoints.naming import MAIN, PART, SPARE, step_in
 
 LAYOUTS = ("auto", "file", "folder", "dcp", "hf", "lightning", "megatron", "accelerate", "deepspeed")
 QUIET_S = 2.0
+TOO_FRESH = "it may still be being written"
 
 # Their writers leave no sign of having finished, or not from every rank.
 _UNSIGNED = ("file", "folder", "accelerate")
@@ -177,7 +178,7 @@ def _inspected(search: _Search, name: str, step: Optional[int], role: int, kind:
     why = flaw(path, kind, files)
     # Either way from now, since a file server's clock may be ahead of ours.
     if not why and not search.settled and kind in _UNSIGNED and abs(time.time() - modified_ns / 1e9) < QUIET_S:
-        why = "it may still be being written"
+        why = TOO_FRESH
     shape = naming.shape((inside[file] or posixpath.basename(name) for file in lasting), step)
     one = Checkpoint(path, name, step, modified_ns, not why, why, (), role, kind, shape)
     search.memory[name] = entry_ns, one

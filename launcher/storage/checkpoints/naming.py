@@ -17,7 +17,7 @@ _COMPANION = re.compile(
     r"|training_args\.bin|.*-\d+-of-\d+\..*|(?:version|rank|logs?|eval|samples?|run|wandb)[-_].*"
 )
 _RESULT = re.compile(r"eval|sample|result|metric|score|pred|generat|readme|events\.out|\.(?:log|png|jpe?g|csv|jsonl)$")
-_COUNTED = (r"(?:step|iter|iteration)s?[=_-]?(\d+)", r"(\d+)[_-]?(?:steps|iters)(?![a-z])")
+_COUNTED = (r"(?:step|iter|iteration)s?[=_-]?(\d+)", r"(\d+)[_-]?(?:steps|iters)(?![a-z])", r"ep\d+-ba(\d+)")
 _WORDED = (*_COUNTED, r"(?:epoch|checkpoint|ckpt)[=_-]?(\d+)")
 _STEPS = (
     *_WORDED,

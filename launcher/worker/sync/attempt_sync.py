@@ -25,6 +25,7 @@ from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.resume import newest_checkpoint
 from launcher.worker.sync import other_files
 from launcher.worker.sync.checkpoint_sync import CheckpointSync
+from launcher.worker.sync.other_sync import OtherSync
 from launcher.worker.sync.record_sync import RecordSync
 from launcher.worker.sync.result_sync import ResultSync
 
@@ -50,6 +51,8 @@ class Sync:
         self._store = open_store(spec.storage.uri or self._kept, spec.storage.endpoint_url)
         self._record = RecordSync(spec, folder, launch, current(), self._store) if spec.storage.uri else None
         self._results = ResultSync(spec, folder, self._store, self._record.prefix) if self._record else None
+        staging = folder.own("staging")
+        self._others = OtherSync(self._store, self._record.prefix, self._directory, staging) if self._record else None
         prefix = f"{self._record.prefix}/checkpoints" if self._record else "checkpoints"
         self._checkpoints = CheckpointSync(spec, folder, self._store, prefix, say)
         self._job_ended, self._closed = threading.Event(), threading.Event()
@@ -126,6 +129,8 @@ class Sync:
         names = names if completed else other_files.without_drafts(names)
         if names:
             push_folder(self._store, f"{record.prefix}/{other_files.FOLDER}", self._directory, only=names)
+            if self._others:
+                self._others.drop_rotated(names)
             self._say(f"stored {some(names)} in {self._store.uri}")
         for one in torn:
             self._say(f"{one.name} was not stored: {one.why}")
@@ -181,17 +186,34 @@ class Sync:
         finally:
             self._sending = None
 
+    def _send_others_while_running(self, found: list[Checkpoint]) -> None:
+        checked = False
+
+        def go_on(_: int) -> None:
+            nonlocal checked
+            if self._job_ended.is_set():
+                raise Superseded
+            if not checked:
+                checked = True
+                self._check_hold()
+
+        with contextlib.suppress(Superseded):
+            if self._others and (new := self._others.send_if_due(found, go_on)):
+                self._say(f"stored {some(new)} in {self._store.uri}")
+
     def _upload_while_running(self) -> None:
         pause = _LOOK_S
         while not self._job_ended.wait(pause) and not self.overtaken:
             try:
                 began = time.monotonic()
-                unsent = self._checkpoints.unsent(self._checkpoints.on_disk(settled=False), all_of_them=False)
+                found = self._checkpoints.look(settled=False)
+                unsent = self._checkpoints.unsent([one for one in found if one.complete], all_of_them=False)
                 pause = min(max(_LOOK_S, 20 * (time.monotonic() - began)), _LONGEST_LOOK_S)
                 # A store that is not paced is looked at again after each, in case a newer one has come.
                 for checkpoint in unsent if self._store.pace_s else unsent[:1]:
                     self._send_while_running(checkpoint)
                     pause = self._store.pace_s or (0.05 if len(unsent) > 1 else pause)
+                self._send_others_while_running(found)
             except Exception as error:  # the training matters more: it goes on, and the last upload reports failure
                 self._say(f"a checkpoint was not stored in {self._store.uri}, and will be tried again: {error}")
                 if self._record:

@@ -17,6 +17,7 @@ from launcher.storage.stores.protocol import Damaged, Progress, Store
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.metrics.scores import Scores
 from launcher.worker.resume import is_newer, newest_checkpoint
+from launcher.worker.sync.restless import RestlessSaves
 
 _ON_DISK = "on disk:"  # starts the key of what is not stored yet
 
@@ -31,6 +32,7 @@ class CheckpointSync:
         self._sent: set[tuple[object, ...]] = set()
         self._damaged: set[str] = set()
         self._memory: Memory = {}
+        self._restless = RestlessSaves()
         self._bests: dict[tuple[str, int], Optional[str]] = {}
         self._scoring = threading.RLock()
 
@@ -61,9 +63,13 @@ class CheckpointSync:
 
     def on_disk(self, *, settled: bool) -> list[Checkpoint]:
         """The complete checkpoints on disk, oldest first."""
+        return [each for each in self.look(settled=settled) if each.complete]
+
+    def look(self, *, settled: bool) -> list[Checkpoint]:
+        """All checkpoints on the disk, complete or not, oldest first."""
         how, memory = self._spec.reporting.checkpoints or Checkpoints(), None if settled else self._memory
         found = find_checkpoints(self._directory, how.pattern, how.layout, settled=settled, memory=memory)
-        return [each for each in found if each.complete]
+        return found if settled else self._restless.vouch(found)
 
     def unsent(self, found: list[Checkpoint], *, all_of_them: bool) -> list[Checkpoint]:
         """The checkpoints to upload, first what a resume needs. What storage.keep would drop is left out."""

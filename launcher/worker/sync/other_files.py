@@ -33,12 +33,15 @@ def other_files(directory: str, taken: Collection[str] = ()) -> tuple[list[str],
 
 def restore(store: Store, prefix: str, directory: str) -> int:
     """Fetch those that the disk lacks, and return how many they were."""
-    from launcher.storage.transfer import pull_folder
+    from launcher.storage.transfer import items_below, pull_folder
+
+    there = items_below(store, f"{prefix}/{FOLDER}")
 
     def is_missing(name: str) -> bool:
-        return not os.path.lexists(os.path.join(directory, name))
+        return name in there and not os.path.lexists(os.path.join(directory, name))
 
-    return pull_folder(store, f"{prefix}/{FOLDER}", directory, only=is_missing).files
+    # A machine may have been lost during an upload. Each file is still whole, in its old version or its new one.
+    return pull_folder(store, f"{prefix}/{FOLDER}", directory, only=is_missing, unfinished_too=True).files
 
 
 def without_drafts(names: Iterable[str]) -> list[str]:

@@ -13,6 +13,8 @@ from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import Program, RunSpec, Storage
 from launcher.runs.states import State
 from launcher.storage.stores.folder import FolderStore
+from launcher.storage.transfer import push_folder
+from launcher.worker.sync import other_files
 from launcher.worker.sync.attempt_sync import Sync
 from launcher.worker.sync.record_sync import RecordSync
 
@@ -91,6 +93,48 @@ def test_init_from_is_copied_for_a_job_that_resumes_in_place(project):
     (run,) = project.json(job, f"job.init_from={source.parent}")
     assert Path(run["dir"], "checkpoints/ckpt.pt").read_text() == "pretrainedmore\n"
     assert source.read_text() == "pretrained"
+
+
+@pytest.mark.parametrize(
+    ("given", "keys"),
+    [
+        ("base", {}),
+        ("base/weights/last.pt", {"checkpoints": {"pattern": r"weights/last\.pt"}}),
+        ("base/weights/last.pt", {"resume_args": ["model=${run:checkpoint_dir}/weights/last.pt"]}),
+    ],
+)
+def test_init_from_keeps_its_place_below_the_checkpoint_folder(project, given, keys):
+    source = project.dir.parent / "base/weights/last.pt"
+    source.parent.mkdir(parents=True)
+    source.write_text("pretrained")
+    job = project.job(SAVE + "grep pretrained weights/last.pt", suffix=".sh", **{"resume_args": ["resume"], **keys})
+    (run,) = project.json(job, f"job.init_from={project.dir.parent / given}")
+    assert not Path(run["dir"], "checkpoints/last.pt").exists()
+
+
+def test_restless_and_unknown_saves_are_stored_while_the_job_runs(project):
+    store = project.dir.parent / "store"
+    script = f"""
+        {SAVE} n=1; exec 3>best.pt; echo saved >state.a1
+        until ls {store}/*/*/1/checkpoints/ckpt.pt*manifest.json {store}/*/*/1/files/state.a1; do
+            echo "saved $((n++))" >.tmp; mv .tmp ckpt.pt; echo unfinished >&3; sleep 0.2
+        done
+        mv state.a1 state.a2; ! ls {store}/*/*/1/checkpoints/best.pt
+    """
+    project.run(project.job(script, suffix=".sh", max_runtime="1m", grace="1s"), f"storage.uri={store}")
+    assert [path.name for path in store.glob("*/*/1/files/state*")] == ["state.a2"]
+
+
+def test_other_files_come_back_after_an_upload_that_was_cut_off(tmp_path):
+    store, saves = FolderStore(str(tmp_path / "store")), tmp_path / "saves"
+    saves.mkdir()
+    (saves / "state.dat").write_text("older")
+    push_folder(store, "run/files", str(saves))
+    (saves / "state.dat").write_text("newer")
+    with pytest.raises(ZeroDivisionError):
+        push_folder(store, "run/files", str(saves), progress=lambda _: 1 / 0)
+    other_files.restore(store, "run", str(tmp_path / "new"))
+    assert (tmp_path / "new/state.dat").read_text() == "older"
 
 
 def a_run(tmp_path, name="run"):
