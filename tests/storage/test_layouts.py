@@ -53,6 +53,7 @@ def names(folder, *args):
         ("ckpt100.weights", 100),
         ("epoch=1-step=100.ckpt", 100),
         ("epoch=3-val_loss=0.25.ckpt", 3),
+        ("ep0-ba300-rank0.pt", 300),
         ("ckpt.pt", None),
         ("gpt2.pt", None),
         ("last-v1.ckpt", None),

@@ -17,7 +17,11 @@ _COMPANION = re.compile(
     r"|training_args\.bin|.*-\d+-of-\d+\..*|(?:version|rank|logs?|eval|samples?|run|wandb)[-_].*"
 )
 _RESULT = re.compile(r"eval|sample|result|metric|score|pred|generat|readme|events\.out|\.(?:log|png|jpe?g|csv|jsonl)$")
-_COUNTED = (r"(?:step|iter|iteration)s?[=_-]?(\d+)", r"(\d+)[_-]?(?:steps|iters)(?![a-z])", r"ep\d+-ba(\d+)")
+_COUNTED = (
+    r"(?:step|iter|iteration)s?[=_-]?(\d+)",
+    r"(\d+)[_-]?(?:steps|iters)(?![a-z])",
+    r"ep\d+-ba(\d+)",  # Composer's epoch and batch
+)
 _WORDED = (*_COUNTED, r"(?:epoch|checkpoint|ckpt)[=_-]?(\d+)")
 _STEPS = (
     *_WORDED,
