@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 import uuid
 
 import pytest
@@ -10,6 +11,8 @@ from rig import PARTS, turn_on_rig, why_missing
 # Tests share few cores, where threads that spin while they wait cost more than they give.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 gc.set_threshold(100_000)  # each full collection walks all of torch and transformers
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # started in the background; what we start must hear Ctrl-C
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 NO_RIG = "needs the test rig"
 HOW_TO_GET_IT = 'On a disposable machine, as root: bash scripts/rig/rig.sh up && eval "$(bash scripts/rig/rig.sh env)"'
