@@ -97,6 +97,17 @@ def test_a_page_is_the_same_from_run_folders_from_the_store_and_after_a_skip(pro
     assert main(["results", "--endpoint-url", "http://127.0.0.1:1"]) == 2
 
 
+def test_the_gpu_hours_of_a_run_that_only_a_store_has_are_unknown(project, tmp_path):
+    store = str(tmp_path / "store")
+    project.run(project.job(TRAIN, params={"lr": 1}), f"storage.uri={store}")
+    assert [run["gpu_hours"] for run in project.json("results", store)] == [None]
+    assert project.json("results", store, "--columns", "gpu_hours") == [{"gpu_hours": None}]
+    assert project.json("results", store, "--where", "gpu_hours<1") == []
+    assert [run["gpu_hours"] for run in project.json("results", "train", store)] == [0]
+    sides = project.json("diff", "train", store)
+    assert (sides["a"]["gpu_hours"], sides["b"]["gpu_hours"]) == (0, None)
+
+
 def test_every_store_gives_each_runs_newest_generation(any_store, monkeypatch, tmp_path):
     def record(generation, state):
         worker = {"host": "gone", "pid": 1, "started": "", "boot": "", "namespace": ""}

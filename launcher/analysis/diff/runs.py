@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.analysis.diff.code import RunCode, compare
 from launcher.analysis.results import previous
-from launcher.analysis.results.sources import NO_RESULTS_DIR, Found, check_endpoint
+from launcher.analysis.results.sources import NO_RESULTS_DIR, Found, as_shown, check_endpoint
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused, some
 from launcher.control import query
@@ -90,8 +90,8 @@ def difference(first: Found, second: Found) -> dict[str, Any]:
     known = a.hardware.keys() & b.hardware.keys()  # a store records less of it
     code = compare(RunCode("A", first, a.code), RunCode("B", second, b.code))
     return {
-        "a": {**as_json(first.run), "place": first.place},
-        "b": {**as_json(second.run), "place": second.place},
+        "a": {**as_json(as_shown(first.run)), "place": first.place},
+        "b": {**as_json(as_shown(second.run)), "place": second.place},
         "params": _differing(a.params, b.params),
         "identity": _differing(*rest),
         "hardware": _differing(*({key: side.hardware[key] for key in known} for side in (a, b))),

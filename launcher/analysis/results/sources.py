@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from launcher.base.codec import altered
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused
 from launcher.control import query
@@ -44,6 +45,11 @@ class Found:
     def root(self) -> str:
         """Of a run in a store: the storage.uri of its sweep."""
         return self.place.rsplit("/", 3)[0]
+
+
+def as_shown(run: RunStatus) -> RunStatus:
+    """The run for output only: a store does not record GPU-hours, so those of a run from there are None, not 0."""
+    return altered(run, gpu_hours=None) if run.elsewhere else run
 
 
 def find(names: Sequence[str], results_dir: str | None = None, endpoint_url: str | None = None) -> list[Found]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.analysis.results.relatives import Relatives, only_parent
 from launcher.analysis.results.scores import Score
+from launcher.analysis.results.sources import as_shown
 from launcher.base.frozen import dataclass
 from launcher.config.values import flattened
 from launcher.host.stages.best import objective_value, scorers_by_parent
@@ -118,7 +119,7 @@ def build(
         {**{f"{key} (swept)" if key in known else key: value for key, value in other.items()}, **params}
         for other, params in zip(others, own, strict=True)
     ]
-    rows = tuple(map(_row, range(len(runs)), runs, specs, settings))
+    rows = tuple(map(_row, range(len(runs)), map(as_shown, runs), specs, settings))
     if relatives and relatives.by_uid:
         rows = tuple(_with_relatives(row, relatives, (scores or {}).get(row.run.uid, ())) for row in rows)
     goals = [spec.reporting.objective if spec else None for spec in specs]
