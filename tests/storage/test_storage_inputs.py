@@ -104,6 +104,13 @@ def test_init_takes_the_highest_whole_file_and_no_older_one(hub, cache, capsys):
         init(f"{URI}/c", cache, pattern=r"other_(\d+)")
 
 
+def test_init_refuses_a_damaged_file_that_is_named_like_a_tracker(hub, cache):
+    hub.put(REPO, {"latest": saved("1")})
+    hub.fail(DOWNLOAD, how="corrupt", times=99)
+    with pytest.raises(StoreError, match=r"no complete checkpoint.*does not match"):
+        init(f"{URI}/latest", cache)
+
+
 def test_init_reads_the_folders_of_other_trainers(hub, cache, tmp_path):
     files = {
         "hf/checkpoint-9/trainer_state.json": b"{}",

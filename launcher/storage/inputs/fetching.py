@@ -165,7 +165,8 @@ def _newest(uri: str, root: str, how: spec.Checkpoints, bring: Callable[[str], s
             path = bring(name)
             why = _flaw(os.path.join(root, name).rstrip("/"), how.layout)
         except Damaged as error:
-            why = str(error)
+            flaws.append(f"{name or os.path.basename(root)}: {error}")
+            continue
         # One that was asked for by name needs no tracker beside it to vouch for it.
         if not why or (not name and why.startswith(tuple(f"{tracker} " for tracker in TRACKERS.values()))):
             _say_passed_over(uri, flaws)
