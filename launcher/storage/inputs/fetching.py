@@ -1,5 +1,6 @@
 """Bring what a job reads, its inputs and the checkpoint it starts from, into a verified cache."""
 
+import contextlib
 import hashlib
 import os
 import posixpath
@@ -7,7 +8,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import Callable, Optional
+from typing import Callable, Optional, TypeVar
 
 from launcher.base.frozen import dataclass
 from launcher.runs import spec
@@ -22,6 +23,7 @@ from launcher.storage.stores.partial import kept_bytes
 from launcher.storage.stores.protocol import Damaged, Item, Store, StoreError
 from launcher.storage.transfer import TRIES, require_space
 
+T = TypeVar("T")
 _SCHEMES = ("s3://", "hf://")
 _ROOT = r"s3://[^/]*|hf://(?:datasets/)?[^/]+/[^/@]+(?:@refs/(?:pr|convert)/[^/]+|@[^/]+)?"
 _ONE_CHECKPOINT = r"(?i).*(?:step|iter|iteration|epoch|checkpoint|ckpt)[=_-]?\d+"
@@ -143,37 +145,40 @@ def _fetch_ours(store: Store, stored: Sequence[Stored], uri: str, origin: str, c
             raise Damaged("its upload did not finish")
         return os.path.join(cached(cache_dir, [origin, one.key, one.created, one.size], fill), one.name)
 
-    flaws: list[str] = []
-    for one in resume_order(stored) or stored[::-1]:
-        try:
-            path = bring(one)
-        except Damaged as error:
-            flaws.append(f"{one.name}: {error}")
-            continue
-        _say_passed_over(uri, flaws)
-        return path
-    raise StoreError(f"no complete checkpoint in {uri}: {'; '.join(flaws) or 'its manifest is damaged'}")
+    candidates = [(one.name, one) for one in resume_order(stored) or stored[::-1]]
+    return _first_whole(uri, candidates, bring, "its manifest is damaged")
 
 
 def _newest(uri: str, root: str, how: spec.Checkpoints, bring: Callable[[str], str]) -> str:
     """The path of the newest complete checkpoint. `bring` fetches a name in `root` ("": all), and returns its path."""
+
+    def bring_whole(name: str) -> str:
+        path = bring(name)
+        why = _flaw(os.path.join(root, name).rstrip("/"), how.layout)
+        # One that was asked for by name needs no tracker beside it to vouch for it.
+        if why and (name or not why.startswith(tuple(f"{tracker} " for tracker in TRACKERS.values()))):
+            raise Damaged(why)
+        return path
+
     inside = find_checkpoints(root, how.pattern, how.layout) if os.path.isdir(root) else []
     names = [""] if _is_checkpoint(root, inside, how) else [one.name for one in resume_order(inside)]
-    flaws: list[str] = []
-    for name in names:
+    candidates = [(name or os.path.basename(root), name) for name in names]
+    return _first_whole(uri, candidates, bring_whole, "name the checkpoint itself, or set job.checkpoints.pattern")
+
+
+def _first_whole(uri: str, candidates: Sequence[tuple[str, T]], bring: Callable[[T], str], if_none: str) -> str:
+    """The path of the first of these named checkpoints for which `bring` does not raise Damaged."""
+    flaws = []
+    for name, candidate in candidates:
         try:
-            path = bring(name)
-            why = _flaw(os.path.join(root, name).rstrip("/"), how.layout)
+            path = bring(candidate)
         except Damaged as error:
-            flaws.append(f"{name or os.path.basename(root)}: {error}")
+            flaws.append(f"{name}: {error}")
             continue
-        # One that was asked for by name needs no tracker beside it to vouch for it.
-        if not why or (not name and why.startswith(tuple(f"{tracker} " for tracker in TRACKERS.values()))):
-            _say_passed_over(uri, flaws)
-            return path
-        flaws.append(f"{name or os.path.basename(root)}: {why}")
-    advice = "; ".join(flaws) or "name the checkpoint itself, or set job.checkpoints.pattern"
-    raise StoreError(f"no complete checkpoint in {uri}: {advice}")
+        for why in flaws:
+            print(f"launcher: in {uri}, passing over {why}", file=sys.stderr, flush=True)
+        return path
+    raise StoreError(f"no complete checkpoint in {uri}: {'; '.join(flaws) or if_none}")
 
 
 def _is_checkpoint(root: str, inside: Sequence[Checkpoint], how: spec.Checkpoints) -> bool:
@@ -191,11 +196,6 @@ def _flaw(path: str, layout: str) -> str:
         return flaw(path, "file", [path])
     kind = folder_layout(path) if layout in ("auto", "lightning") else layout
     return flaw(path, kind, list(filter(os.path.isfile, files_below(path))))
-
-
-def _say_passed_over(uri: str, flaws: Sequence[str]) -> None:
-    for one in flaws:
-        print(f"launcher: in {uri}, passing over {one}", file=sys.stderr, flush=True)
 
 
 def _local(path: str) -> str:
@@ -226,6 +226,14 @@ def _listed(source: _Source, uri: str) -> list[Item]:
 
 
 def _fetch(source: _Source, uri: str, cache_dir: str, only: Sequence[str] = ()) -> str:
+    """Fetch the source, or `only` these of its children, and return its path. Starts again if it changes meanwhile."""
+    for _ in range(TRIES - 1):
+        with contextlib.suppress(_Changed):
+            return _fetch_version(source, uri, cache_dir, only)
+    return _fetch_version(source, uri, cache_dir, only)
+
+
+def _fetch_version(source: _Source, uri: str, cache_dir: str, only: Sequence[str]) -> str:
     def look() -> list[Item]:
         return [item for part in [*map(source.child, only)] or [source] for item in _listed(part, uri)]
 
@@ -250,15 +258,8 @@ def _fetch(source: _Source, uri: str, cache_dir: str, only: Sequence[str] = ()) 
                 return hashes
         raise Damaged(f"{source.local(left[0])} from {uri} does not match its size or hash after {TRIES} tries")
 
-    for tries_left in reversed(range(TRIES)):
-        try:
-            version = [[source.local(item), item.size, item.version] for item in items]
-            return os.path.join(cached(cache_dir, [source.origin, version], fill), source.name)
-        except _Changed:
-            if not tries_left:
-                raise
-            items = look()
-    raise AssertionError("the last try returns or raises")
+    version = [[source.local(item), item.size, item.version] for item in items]
+    return os.path.join(cached(cache_dir, [source.origin, version], fill), source.name)
 
 
 class _Changed(StoreError):
