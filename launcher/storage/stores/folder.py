@@ -11,7 +11,7 @@ from typing import Callable, Optional, TypeVar
 
 from launcher.base.records import publish, touch
 from launcher.storage.stores.common import checked, chunks, folder_key, high_water, join, workers
-from launcher.storage.stores.protocol import Item, Progress, StoreError
+from launcher.storage.stores.protocol import Item, Progress, Seal, Store, StoreError
 from launcher.storage.stores.retry import retrying
 
 T = TypeVar("T")
@@ -20,9 +20,7 @@ _TRANSIENT = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUS
 _DRAFT = re.compile(r"\.launcher-[0-9a-f]{16}\.tmp")
 
 
-class FolderStore:
-    pace_s = 0.0
-
+class FolderStore(Store):
     def __init__(self, uri: str) -> None:
         path = uri.removeprefix("file://")
         if re.match(r"[a-z][a-z0-9+]*://", path):
@@ -65,12 +63,7 @@ class FolderStore:
             self._ask(_replace, self._path(key), [data])
 
     def upload(
-        self,
-        files: Mapping[str, str],
-        seal: Callable[[dict[str, str]], Mapping[str, bytes]],
-        progress: Optional[Progress] = None,
-        *,
-        delete: Sequence[str] = (),
+        self, files: Mapping[str, str], seal: Seal, progress: Optional[Progress] = None, *, delete: Sequence[str] = ()
     ) -> None:
         targets = [self._path(key) for key in files]
         with workers(progress) as (pool, report):
@@ -114,9 +107,6 @@ class FolderStore:
     def abort_uploads(self, prefix: str) -> None:
         for path in self._drafts(prefix):
             self._ask(_remove, path)
-
-    def hurry(self) -> None:
-        pass
 
     def _drafts(self, prefix: str) -> Iterator[str]:
         for folder, _, names in os.walk(self._path(prefix)):

@@ -6,19 +6,19 @@ import random
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Callable, Optional
+from typing import Optional
 
 from launcher.storage.stores.common import checked, folder_key, high_water, workers
 from launcher.storage.stores.hub_client import LOG_IN, get, may, status_of, user_token
 from launcher.storage.stores.hub_commit import Addition
 from launcher.storage.stores.hub_repo import HubRepo
 from launcher.storage.stores.partial import kept_bytes, write_from
-from launcher.storage.stores.protocol import Item, Progress, StoreError
+from launcher.storage.stores.protocol import Item, Progress, Seal, Store, StoreError
 
 RACES = 30
 
 
-class HubStore(HubRepo):
+class HubStore(HubRepo, Store):
     def check(self, *, write: bool) -> None:
         if write:
             self._require_main()
@@ -78,12 +78,7 @@ class HubStore(HubRepo):
             self.upload({}, lambda _: small)
 
     def upload(
-        self,
-        files: Mapping[str, str],
-        seal: Callable[[dict[str, str]], Mapping[str, bytes]],
-        progress: Optional[Progress] = None,
-        *,
-        delete: Sequence[str] = (),
+        self, files: Mapping[str, str], seal: Seal, progress: Optional[Progress] = None, *, delete: Sequence[str] = ()
     ) -> None:
         sources = {self._path(checked(key)): path for key, path in files.items()}
         unwanted = [self._path(checked(key)) for key in delete]
@@ -141,12 +136,6 @@ class HubStore(HubRepo):
         if self._try(lambda: self._files_among(paths)):
             self._wait_turn()
             self._commit_once([], paths)
-
-    def unfinished_uploads(self, prefix: str) -> list[int]:
-        return []
-
-    def abort_uploads(self, prefix: str) -> None:
-        pass  # the Hub has no call for it
 
     def _key_of(self, path: str) -> str:
         return folder_key(path[len(self._root) :].lstrip("/"))

@@ -10,6 +10,7 @@ from typing import Callable, Optional, Protocol
 from launcher.base.frozen import dataclass
 
 Progress = Callable[[int], None]  # takes the bytes just moved
+Seal = Callable[[dict[str, str]], Mapping[str, bytes]]  # makes small files of the SHA-256s of those sent, by key
 
 
 class StoreError(OSError):
@@ -30,7 +31,7 @@ class Item:
 
 class Store(Protocol):
     uri: str  # with no trailing slash
-    pace_s: float  # how long a run should leave between its writes; 0 where writes are not rationed
+    pace_s: float = 0.0  # how long a run should leave between its writes; 0 where writes are not rationed
 
     def check(self, *, write: bool) -> None:
         """Raise StoreError, naming the cause and the fix, if access is lacking. Creates nothing."""
@@ -51,12 +52,7 @@ class Store(Protocol):
         """Write small files in order, each atomically."""
 
     def upload(
-        self,
-        files: Mapping[str, str],
-        seal: Callable[[dict[str, str]], Mapping[str, bytes]],
-        progress: Optional[Progress] = None,
-        *,
-        delete: Sequence[str] = (),
+        self, files: Mapping[str, str], seal: Seal, progress: Optional[Progress] = None, *, delete: Sequence[str] = ()
     ) -> None:
         """Send `files` (key to path), then write what `seal` makes of their SHA-256s: last, or in the same commit.
 
@@ -77,9 +73,12 @@ class Store(Protocol):
 
     def unfinished_uploads(self, prefix: str) -> list[int]:
         """The size of each thing that `abort_uploads` would drop."""
+        return []
 
     def abort_uploads(self, prefix: str) -> None:
         """Drop what killed uploads left below a folder, unlisted but billed. Only for the folder's one writer."""
+        return  # where the store has no call for it, as the Hub has not
 
     def hurry(self) -> None:
         """Stop waiting for turns to write, also in calls that wait now: the process is about to be killed."""
+        return  # where writes are not rationed

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Callable, Optional
+from typing import Any, Optional
 
 from launcher.storage.stores import s3_small
 from launcher.storage.stores.common import each, folder_key, stamp, workers
 from launcher.storage.stores.partial import kept_bytes
-from launcher.storage.stores.protocol import Item, Progress, StoreError
+from launcher.storage.stores.protocol import Item, Progress, Seal, Store, StoreError
 from launcher.storage.stores.retry import pause
 from launcher.storage.stores.s3_client import answer_of, is_absent
 from launcher.storage.stores.s3_files import S3Files, largest_whole
@@ -17,9 +17,7 @@ from launcher.storage.stores.s3_files import S3Files, largest_whole
 _PAGE = 1000
 
 
-class S3Store(S3Files):
-    pace_s = 0.0
-
+class S3Store(S3Files, Store):
     def check(self, *, write: bool) -> None:
         # Somebody is waiting for the answer, so a wrong endpoint gets few tries.
         self._ask(lambda: self._send("list_objects_v2", Prefix=self._folder(""), MaxKeys=1), attempts=3)
@@ -87,12 +85,7 @@ class S3Store(S3Files):
             self._call("put_object", Key=self._key(key), Body=data)
 
     def upload(
-        self,
-        files: Mapping[str, str],
-        seal: Callable[[dict[str, str]], Mapping[str, bytes]],
-        progress: Optional[Progress] = None,
-        *,
-        delete: Sequence[str] = (),
+        self, files: Mapping[str, str], seal: Seal, progress: Optional[Progress] = None, *, delete: Sequence[str] = ()
     ) -> None:
         stamps = {path: self._ask(functools.partial(stamp, path)) for path in files.values()}
         named = {name: (self._key(name), path, stamps[path][0]) for name, path in files.items()}
@@ -151,9 +144,6 @@ class S3Store(S3Files):
 
     def abort_uploads(self, prefix: str) -> None:
         each(lambda one: self._abort(*one), self._uploads_below(prefix))
-
-    def hurry(self) -> None:
-        pass
 
     def _uploads_below(self, prefix: str) -> list[tuple[str, str]]:
         folder = self._key(prefix) + "/"
