@@ -118,6 +118,26 @@ def test_only_our_own_unfinished_uploads_are_aborted(store, big, tmp_path):
     assert not any(unfinished(store, key) for key in keys)
 
 
+def test_unfinished_uploads_and_their_parts_are_read_from_every_page(monkeypatch):
+    first, second = ({"Uploads": [{"Key": "run/a", "UploadId": name}]} for name in "12")
+    answers = {
+        ("list_multipart_uploads", None): {**first, "IsTruncated": True, "NextKeyMarker": "run/a"},
+        ("list_multipart_uploads", "run/a"): second,
+        ("list_parts", 0): {"Parts": [{"Size": 5}], "IsTruncated": True, "NextPartNumberMarker": 1},
+        ("list_parts", 1): {"Parts": [{"Size": 2}]},
+    }
+    store = module.S3Store("s3://bucket")
+    monkeypatch.setattr(
+        store,
+        "_send",
+        lambda operation, **asked: answers[operation, asked.get("KeyMarker", asked.get("PartNumberMarker"))],
+    )
+    assert store.unfinished_uploads("run") == [7, 7]
+    second["IsTruncated"] = True
+    with pytest.raises(StoreError, match="cut a listing short"):
+        store.unfinished_uploads("run")
+
+
 def ranges_asked(store):
     asked = []
     store.client.meta.events.register(

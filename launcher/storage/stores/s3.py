@@ -29,7 +29,7 @@ class S3Store(S3Files, Store):
         folder = self._folder(prefix)
         names: set[str] = set()
         try:
-            pages = list(self._pages(Prefix=folder, Delimiter="/"))
+            pages = list(self._objects(Prefix=folder, Delimiter="/"))
         except StoreError as refusal:
             self._unlisted_file(prefix, refusal)
             return []
@@ -40,7 +40,7 @@ class S3Store(S3Files, Store):
 
     def items(self, prefix: str) -> list[Item]:
         try:
-            entries = [one for page in self._pages(Prefix=self._folder(prefix)) for one in page.get("Contents", ())]
+            entries = [one for page in self._objects(Prefix=self._folder(prefix)) for one in page.get("Contents", ())]
         except StoreError as refusal:
             return [self._unlisted_file(prefix, refusal)]
         if prefix and not entries:
@@ -158,13 +158,8 @@ class S3Store(S3Files, Store):
                 return Item(folder_key(key), found["ContentLength"], found.get("ETag", ""))
         raise refusal
 
-    def _pages(self, **arguments: Any) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self._call("list_objects_v2", MaxKeys=_PAGE, **arguments)
-            yield page
-            if not page.get("IsTruncated"):
-                return
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+    def _objects(self, **arguments: Any) -> Iterator[dict[str, Any]]:
+        return self._pages("list_objects_v2", "ContinuationToken", MaxKeys=_PAGE, **arguments)
 
 
 def _require_unchanged(stamps: Mapping[str, tuple[int, int]]) -> None:

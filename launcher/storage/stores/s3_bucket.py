@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Callable, Optional, TypeVar
 
 from launcher.storage.stores.common import checked, folder_key, join
@@ -62,6 +63,17 @@ class S3Bucket:
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._ask(lambda: self._send(operation, **arguments))
+
+    def _pages(self, operation: str, *markers: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        """The pages of a listing, each retried on its own. `markers` are the arguments that continue it."""
+        while True:
+            page = self._call(operation, **arguments)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            arguments.update({name: page.get(f"Next{name}", "") for name in markers})
+            if not any(arguments[name] for name in markers):
+                raise StoreError(f"{self.uri}: the server cut a listing short, and did not say where it goes on")
 
     def _ask(self, action: Callable[[], T], **bounds: int) -> T:
         silences = 0

@@ -94,23 +94,12 @@ class S3Files(S3Bucket):
 
     def _uploads(self, start: str) -> list[tuple[str, str]]:
         """The key and id of each unfinished multipart upload whose key starts so."""
-        found: list[tuple[str, str]] = []
-        markers: dict[str, str] = {}
-        while True:
-            page = self._call("list_multipart_uploads", Prefix=start, **markers)
-            found += [(one["Key"], one["UploadId"]) for one in page.get("Uploads", ())]
-            if not page.get("IsTruncated"):
-                return found
-            markers = {"KeyMarker": page.get("NextKeyMarker", ""), "UploadIdMarker": page.get("NextUploadIdMarker", "")}
+        pages = self._pages("list_multipart_uploads", "KeyMarker", "UploadIdMarker", Prefix=start)
+        return [(one["Key"], one["UploadId"]) for page in pages for one in page.get("Uploads", ())]
 
     def _size_so_far(self, key: str, upload: str) -> int:
-        size = marker = 0
-        while True:
-            page = self._call("list_parts", Key=key, UploadId=upload, PartNumberMarker=marker)
-            size += sum(part["Size"] for part in page.get("Parts", ()))
-            if not page.get("IsTruncated"):
-                return size
-            marker = page["NextPartNumberMarker"]
+        pages = self._pages("list_parts", "PartNumberMarker", Key=key, UploadId=upload, PartNumberMarker=0)
+        return sum(part["Size"] for page in pages for part in page.get("Parts", ()))
 
     def _abort(self, key: str, upload: str) -> None:
         with contextlib.suppress(StoreError):
