@@ -137,6 +137,8 @@ def status_of(error: BaseException) -> Optional[int]:
 
 
 def is_transient(error: BaseException) -> bool:
+    if _quota_complaint(error):
+        return False
     status = status_of(error)
     if status is not None:
         return status in (408, 409, 412, 429) or status >= 500
@@ -158,7 +160,21 @@ def asked_wait(error: BaseException) -> float:
     return min(int(match[1]) * {"second": 1, "minute": 60, "hour": 3600}[match[2]], LONGEST_WAIT_S) if match else 0.0
 
 
-def quota_complaint(error: BaseException) -> Optional[str]:
+def explained(error: BaseException) -> str:
+    """An error as a message, with its fix where one is known."""
+    status = status_of(error)
+    if complaint := _quota_complaint(error):
+        fix = "Pruned files count until they are deleted under Storage in the repo's settings"
+        return f"the storage quota on the Hub is full. {fix}; do that, raise the quota, or use S3. {complaint}"
+    if status in (401, 403):
+        fix = f"{LOG_IN}, with a token that has access, and accept the repo's terms if it is gated"
+        return f"access refused ({status}); {fix}. {error}"
+    if status == 429:
+        return f"the Hub's rate limit is reached. Try again within an hour, with fewer runs at once, or use S3. {error}"
+    return f"{type(error).__name__}: {error}"
+
+
+def _quota_complaint(error: BaseException) -> Optional[str]:
     """The Hub's words, if it refused for lack of space. Its status, 400 or 403, does not tell."""
     found = (re.search(r".*\bstorage (limit|space|quota|patterns)\b.*", str(one), re.I) for one in _causes(error))
     return next((match[0].strip() for match in found if match), None)

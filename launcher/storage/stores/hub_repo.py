@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from launcher.base.locks import wait_for_lock
 from launcher.storage.stores import hub_client
 from launcher.storage.stores.common import folder_key, join
-from launcher.storage.stores.hub_client import LOG_IN, library, status_of, user_token
+from launcher.storage.stores.hub_client import LOG_IN, library, user_token
 from launcher.storage.stores.hub_commit import CONTENT_TYPE, Addition, addition_of, commit_body
 from launcher.storage.stores.hub_limits import BURST, COMMITS_PER_HOUR, PACE_S, bucket_advice
 from launcher.storage.stores.protocol import StoreError
@@ -61,16 +61,6 @@ class HubRepo:
                 return action()
             except Exception as error:
                 wait_s = hub_client.asked_wait(error)
-                if complaint := hub_client.quota_complaint(error):
-                    raise StoreError(
-                        f"{self.uri}: the storage quota on the Hub is full. Pruned files count until they are deleted "
-                        f"under Storage in the repo's settings; do that, raise the quota, or use S3. {complaint}"
-                    ) from error
-                if status_of(error) in (401, 403):
-                    raise StoreError(
-                        f"{self.uri}: access refused ({status_of(error)}); {LOG_IN}, with a token that has access, and "
-                        f"accept the repo's terms if it is gated. {error}"
-                    ) from error
                 raise
 
         try:
@@ -78,12 +68,7 @@ class HubRepo:
         except StoreError:
             raise
         except Exception as error:
-            if status_of(error) == 429:
-                raise StoreError(
-                    f"{self.uri}: the Hub's rate limit is reached. Try again within an hour, with fewer runs at once, "
-                    f"or use S3. {error}"
-                ) from error
-            raise StoreError(f"{self.uri}: {type(error).__name__}: {error}") from error
+            raise StoreError(f"{self.uri}: {hub_client.explained(error)}") from error
 
     def _api(self, verb: str) -> str:
         return f"{self._endpoint}/api/{self._kind}s/{self._repo}/{verb}/{quote(self._revision, safe='')}"
