@@ -6,13 +6,17 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Optional, Protocol, TypeVar
+from typing import TYPE_CHECKING, Optional, TypeVar
 
 from launcher.base.frozen import dataclass
 from launcher.storage.checkpoints import naming
 from launcher.storage.checkpoints.completeness import WEIGHTS, flaw, folder_layout
 from launcher.storage.checkpoints.naming import MAIN, PART, SPARE, step_in
 
+if TYPE_CHECKING:
+    from launcher.storage.checkpoints.stored_checkpoints import Stored
+
+T = TypeVar("T", "Checkpoint", "Stored")
 LAYOUTS = ("auto", "file", "folder", "dcp", "hf", "lightning", "megatron", "accelerate", "deepspeed")
 QUIET_S = 2.0
 TOO_FRESH = "it may still be being written"
@@ -80,14 +84,6 @@ def find_checkpoints(
             for name in one.members:
                 search.memory.pop(name, None)
     return found
-
-
-class _HasRole(Protocol):
-    @property
-    def role(self) -> int: ...
-
-
-T = TypeVar("T", bound=_HasRole)
 
 
 def resume_order(found: Sequence[T]) -> list[T]:
@@ -278,11 +274,11 @@ def _files(path: str) -> list[str]:
     return sorted(filter(os.path.isfile, paths))
 
 
-def oldest_first(found: list[Checkpoint]) -> list[Checkpoint]:
+def oldest_first(found: list[T]) -> list[T]:
     """Sort by step, which survives copying. One without a step goes after the highest written before it."""
     numbered = [(one.step, one.modified_ns) for one in found if one.step is not None]
 
-    def place(one: Checkpoint) -> tuple[int, bool, int, str]:
+    def place(one: T) -> tuple[int, bool, int, str]:
         step = one.step
         if step is None:
             step = max((step for step, written in numbered if written <= one.modified_ns), default=-1)

@@ -217,15 +217,11 @@ def _looks_like_checkpoint(copy: Copy) -> bool:
 
 
 def oldest_first(found: list[Stored]) -> list[Stored]:
-    by_key = {one.key: one for one in found}
-    alike = [
-        layouts.Checkpoint(one.key, one.name, one.step, one.modified_ns, one.complete, "")
-        for one in sorted(found, key=lambda one: one.created)
-        # An unsealed one has no time, and must not lend its step to those without one.
-        if one.modified_ns or one.step is None
-    ]
-    ordered = [by_key.pop(one.path) for one in layouts.oldest_first(alike)]
-    for torn in sorted(by_key.values(), key=lambda one: one.step or 0):
+    """Sort as on a disk. An unsealed one has no time, and must not lend its step to those without one."""
+    timed = [one for one in found if one.modified_ns or one.step is None]
+    untimed = [one for one in found if not one.modified_ns and one.step is not None]
+    ordered = layouts.oldest_first(sorted(timed, key=lambda one: one.created))
+    for torn in sorted(untimed, key=lambda one: one.step or 0):
         later = (at for at, one in enumerate(ordered) if one.step is not None and one.step >= (torn.step or 0))
         ordered.insert(next(later, len(ordered)), torn)
     return ordered
