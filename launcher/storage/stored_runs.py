@@ -7,9 +7,10 @@ checkpoints/, files/, outputs/, logs/, and the metrics files
 """
 
 import hashlib
+import math
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import field
 from typing import Any, Optional
 
@@ -96,14 +97,14 @@ def shareable(identity: Any) -> Any:
 def find_generations(store: Store) -> list[str]:
     """The newest of each run in a store that was opened at its root, an experiment, a run or one generation."""
     *_, parent, own = store.uri.split("/")
-    if _HASH.fullmatch(parent) and own.isdecimal() and {RECORD, "claims"} & set(store.children("")):
+    if _HASH.fullmatch(parent) and own.isdecimal() and _is_used(store, ""):
         return [""]
 
     def runs_in(folder: str) -> list[str]:
         return [join(folder, name) for name in store.children(folder) if _HASH.fullmatch(name)]
 
     def newest(keys: list[str]) -> list[str]:
-        return [prefix for prefix in each(lambda key: _newest_used(store, key), keys) if prefix]
+        return [prefix for prefix in each(lambda key: next(used_generations(store, key), None), keys) if prefix]
 
     return (
         newest([""] if _HASH.fullmatch(own) else [])
@@ -112,10 +113,15 @@ def find_generations(store: Store) -> list[str]:
     )
 
 
-def _newest_used(store: Store, key: str) -> Optional[str]:
-    numbers = sorted((name for name in store.children(key) if name.isdecimal()), key=int, reverse=True)
-    prefixes = (join(key, number) for number in numbers)
-    return next((prefix for prefix in prefixes if {RECORD, "claims"} & set(store.children(prefix))), None)
+def used_generations(store: Store, key: str, below: float = math.inf) -> Iterator[str]:
+    """The prefix of each generation of a run that has a record or a claim, newest first."""
+    numbers = [name for name in store.children(key) if name.isdecimal() and int(name) < below]
+    prefixes = (join(key, number) for number in sorted(numbers, key=int, reverse=True))
+    return (prefix for prefix in prefixes if _is_used(store, prefix))
+
+
+def _is_used(store: Store, prefix: str) -> bool:
+    return not {RECORD, "claims"}.isdisjoint(store.children(prefix))
 
 
 def newest_generation(store: Store, key: str) -> int:

@@ -8,7 +8,7 @@ from launcher.analysis.results.sources import Found
 from launcher.runs.status import RunStatus
 from launcher.storage import stored_runs
 from launcher.storage.stores import open_store
-from launcher.storage.stores.common import each, join
+from launcher.storage.stores.common import each
 
 
 def find_among(
@@ -22,21 +22,19 @@ def find_among(
     if previous:
         # A run that is both here and in a store was found once, so the stores are asked again.
         stored = [one for name in names for one in sources.in_store(name, endpoint_url)]
-        earlier = {one.run.uid or one.place: one for some in each(earlier_generations, stored) for one in some}
+        earlier = {one.run.uid or one.place: one for some in each(_earlier_generations, stored) for one in some}
         known = {one.run.uid for one in found}
         found += [one for uid, one in earlier.items() if uid not in known]
     return found, listed
 
 
-def earlier_generations(one: Found) -> list[Found]:
+def _earlier_generations(one: Found) -> list[Found]:
     """What a stored run has replaced, oldest first. The id of each is its place in the store."""
     store, (key, _, own) = one.store, one.prefix.rpartition("/")
     if not (store and own):
         return []
-    numbers = sorted(int(name) for name in store.children(key) if name.isdecimal() and int(name) < int(own))
-    prefixes = [join(key, str(number)) for number in numbers]
-    used = [prefix for prefix in prefixes if {stored_runs.RECORD, "claims"} & set(store.children(prefix))]
-    return [_marked(sources.read_stored(store, prefix)) for prefix in used]
+    prefixes = list(stored_runs.used_generations(store, key, below=int(own)))
+    return [_marked(sources.read_stored(store, prefix)) for prefix in reversed(prefixes)]
 
 
 def _is_replaced(one: Found, endpoint_url: str | None) -> bool:
