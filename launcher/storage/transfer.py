@@ -158,6 +158,15 @@ def require_space(folder: str, size: int) -> None:
         )
 
 
+def try_link(file: str, link: str) -> bool:
+    """Hard-link a file, so that it can be read even if it is deleted. False if that fails, as on another disk."""
+    try:
+        os.link(os.path.realpath(file), link)
+    except OSError:
+        return False
+    return True
+
+
 def items_below(store: Store, prefix: str) -> dict[str, Item]:
     """The items below a prefix, by their paths relative to it."""
     return _relative(store.items(prefix), prefix)

@@ -56,10 +56,7 @@ class HeldFolder:
         return f"{self.results_dir}/{HELD}/{self.uid}"
 
     def steps(self) -> list[int]:
-        try:
-            return sorted(int(name[:-5]) for name in os.listdir(self.path) if name.endswith(".json"))
-        except FileNotFoundError:
-            return []
+        return sorted(int(name.removesuffix(".json")) for name in records.listing(self.path) if name.endswith(".json"))
 
     def record(self, step: int) -> Optional[Held]:
         return records.read(f"{self.path}/{step}.json", Held)
@@ -144,7 +141,7 @@ def _copy(checkpoint: Checkpoint, stamps: Stamps, target: str) -> bool:
     if max((at for _, at in stamps.values()), default=None) != checkpoint.modified_ns:
         return False
     size = sum(size for size, _ in stamps.values())
-    sources = {name: _pinned(f"{checkpoint.directory}/{name}", f"{target}/{name}") for name in stamps}
+    sources = {name: _linked(f"{checkpoint.directory}/{name}", f"{target}/{name}") for name in stamps}
     is_linked = checkpoint.step is not None and all(source == f"{target}/{name}" for name, source in sources.items())
     if not (is_linked and size > _MOST_COPIED):
         try:
@@ -161,11 +158,7 @@ def _copy(checkpoint: Checkpoint, stamps: Stamps, target: str) -> bool:
     return all(stamp(source) == stamps[name] for name, source in sources.items() if source == f"{target}/{name}")
 
 
-def _pinned(file: str, link: str) -> str:
-    """Link a file, so that it can be read even if it is deleted meanwhile. Returns the path to read."""
+def _linked(file: str, link: str) -> str:
+    """Link a file if that is possible, and return the path to read."""
     os.makedirs(os.path.dirname(link), exist_ok=True)
-    try:
-        os.link(os.path.realpath(file), link)
-    except OSError:  # as on another disk
-        return file
-    return link
+    return link if transfer.try_link(file, link) else file

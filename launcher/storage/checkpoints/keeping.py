@@ -27,12 +27,11 @@ def spared(stored: list[Stored], keep: int, objective: Optional[Objective]) -> l
     named = {one.best for one in chosen}
     chosen += [one for one in complete if one.name in named]
     if objective is not None:
-        sign = -1 if objective.mode == "max" else 1
         scored = [one for one in complete if _is_number(one.metrics.get(objective.metric))]
         # best.pt and last.pt stay anyway, and must not take the place of the best step.
         scored = [one for one in scored if len(by_series[naming.series(one.name)]) > 1 or one.step is not None]
         if scored:  # of equals the first: later ones may only repeat its evaluation
-            chosen.append(min(scored, key=lambda one: sign * one.metrics[objective.metric]))
+            chosen.append(min(scored, key=lambda one: objective.sign * one.metrics[objective.metric]))
     wanted = set(map(_save_key, chosen))
     return [one for one in complete if _save_key(one) in wanted]
 

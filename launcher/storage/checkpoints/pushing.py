@@ -99,12 +99,12 @@ def _stage(checkpoint: layouts.Checkpoint, held: str) -> tuple[dict[str, str], d
             raise Superseded
         layout = completeness.folder_layout(path) if os.path.isdir(path) else "file"
         files = {name: os.path.join(held, str(number)) for number, name in enumerate(before)}
-        for name, (file, (size, _)) in before.items():
+        for name, (file, (size, at)) in before.items():
             # A link outlasts deletion only. What has no step in its name is going to be overwritten.
-            if checkpoint.step is None or not _link(file, files[name]):
+            if checkpoint.step is None or not transfer.try_link(file, files[name]):
                 transfer.require_space(held, size)
                 shutil.copyfile(file, files[name])
-                os.utime(files[name], ns=(before[name][1][1],) * 2)
+                os.utime(files[name], ns=(at, at))
         # A folder that is newer than its files may have lost some since it was found complete.
         thinned = layout != "file" and os.stat(path).st_mtime_ns > checkpoint.modified_ns
         rules = "folder" if checkpoint.kind == "folder" else layout
@@ -116,14 +116,6 @@ def _stage(checkpoint: layouts.Checkpoint, held: str) -> tuple[dict[str, str], d
     notes.update(name=checkpoint.name, step=checkpoint.step, modified_ns=checkpoint.modified_ns, layout=layout)
     notes.update(role=checkpoint.role, best=pointers.named_best(checkpoint))
     return files, {**notes, "members": checkpoint.members} if is_loose else notes
-
-
-def _link(source: str, target: str) -> bool:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:
-        return False
-    return True
 
 
 def _push(

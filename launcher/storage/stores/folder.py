@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Callable, Optional, TypeVar
 
-from launcher.base.records import publish, touch
+from launcher.base.records import listing, publish, touch
 from launcher.storage.stores.common import checked, chunks, folder_key, high_water, join, workers
 from launcher.storage.stores.protocol import Item, Progress, Seal, Store, StoreError
 from launcher.storage.stores.retry import retrying
@@ -138,10 +138,7 @@ class FolderStore(Store):
 
 
 def _names(path: str) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(path) if not _DRAFT.fullmatch(name))
-    except _ABSENT:
-        return []
+    return [name for name in listing(path) if not _DRAFT.fullmatch(name)]
 
 
 def _remove(path: str) -> None:
