@@ -11,7 +11,7 @@ import numpy as np
 from launcher.analysis import conditions
 from launcher.analysis.conditions import as_text
 from launcher.analysis.mixture.observations import Observations, choose_metrics
-from launcher.analysis.results.table import PARAMS, is_not_finite, is_number
+from launcher.analysis.results.table import PARAMS, is_not_finite, is_number, is_numeric
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.config.mixture.sampling import bounds
@@ -56,7 +56,7 @@ def from_runs(
         raise Refused(Problem(source, f"no run has completed: {_tally(reasons)}. See launcher status."))
 
     reported = (pair for run in runs for pair in run.status.metrics.items())
-    known = list(dict.fromkeys(name for name, value in reported if is_number(value) or is_not_finite(value)))
+    known = list(dict.fromkeys(name for name, value in reported if is_numeric(value)))
     objectives = {run.spec.reporting.objective for run in runs}
     objective = objectives.pop() if len(objectives) == 1 else None
     if not asked and not (objective and objective.metric in known):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.analysis.results.sources import Found, with_stored_curves
-from launcher.analysis.results.table import Order, Row, Table, is_not_finite, is_number, of_rows
+from launcher.analysis.results.table import Order, Row, Table, is_not_finite, is_number, is_numeric, of_rows
 from launcher.base.problems import Problem, Refused
 from launcher.control.curves import best_curves
 from launcher.host.curves import Curves
@@ -71,7 +71,7 @@ def _at(row: Row, aim: Aim, then: Moment | None) -> Row:
         return row
     is_end = then.is_last and last == best
     own = {
-        name: then.values.get(name, value if is_end or not (is_number(value) or is_not_finite(value)) else None)
+        name: then.values.get(name, value if is_end or not is_numeric(value) else None)
         for name, value in row.run.metrics.items()
     }
     if then.along in (*STEP_NAMES, "epoch") and (then.along != "epoch" or own.get("epoch") is None):

@@ -15,6 +15,7 @@ from launcher.analysis.results.table import (
     canonical,
     is_not_finite,
     is_number,
+    is_numeric,
     ordered,
 )
 from launcher.base.frozen import dataclass
@@ -39,6 +40,9 @@ class Group:
     name: str  # of its experiment
     code: tuple[str, ...]  # each version that its runs have
     previous: bool
+
+    def mean(self, metric: str) -> float | None:
+        return self.metrics[metric].mean if metric in self.metrics else None
 
     def value(self, column: Column) -> Any:
         """A param or a field. For a metric, see `metrics`."""
@@ -66,11 +70,10 @@ def summarise(table: Table, keys: Sequence[Column], order: Order | None, *, over
         values = [row.descent if over_seeds and row.descent and key.key == PARENT else row.value(key) for key in keys]
         era = [row.run.code] if row.run.previous else None
         members.setdefault(canonical([row.run.name, era, *values]), []).append(row)
-    metrics = [name for name in table.metrics if any(_is_numeric(row.metrics.get(name)) for row in table.rows)]
+    metrics = [name for name in table.metrics if any(is_numeric(row.metrics.get(name)) for row in table.rows)]
     groups = [_group(rows, keys, metrics) for rows in members.values()]
     if order and order.kind == "metric":
-        means = [group.metrics[order.key].mean if order.key in metrics else None for group in groups]
-        return ordered(groups, means, order.descending)
+        return ordered(groups, [group.mean(order.key) for group in groups], order.descending)
     return groups
 
 
@@ -81,7 +84,7 @@ def _group(rows: Sequence[Row], keys: Sequence[Column], metrics: Sequence[str]) 
         values = [row.metrics.get(name) for row in done]
         notes.update(f"with {name} {value}" for value in values if is_not_finite(value))
         if any(map(is_number, values)):
-            notes.update(f"without {name}" for value in values if not _is_numeric(value))
+            notes.update(f"without {name}" for value in values if not is_numeric(value))
     params = {_label(key): rows[0].value(key) for key in keys}
     if PARENT in params and rows[0].descent:
         params[PARENT] = some(list(dict.fromkeys(str(row.params.get(PARENT)) for row in rows)), 1)
@@ -113,7 +116,3 @@ def _spread(values: Sequence[Any]) -> Spread:
     with contextlib.suppress(OverflowError):
         std = statistics.stdev(numbers) if len(numbers) > 1 else None
     return Spread(mean, std, len(numbers))
-
-
-def _is_numeric(value: Any) -> bool:
-    return is_number(value) or is_not_finite(value)

@@ -62,16 +62,13 @@ def render(
     headline = _of_group(table, goal, winner, best) if goal and winner else _of_run(table, goal, best)
     parts = [document.definitions([*headline, ("Runs", tally)]), *map(document.warning, [*remarks, *warnings])]
     if grouped:
-        parts += [
-            document.heading("Groups"),
-            document.table(grouped.cells, _marks(grouped, goal, winner), sortable=True),
-        ]
-        parts.append(document.note(grouped.about))
+        of_groups = document.table(grouped.cells, _group_kinds(grouped, goal, winner), sortable=True)
+        parts += [document.heading("Groups"), of_groups, document.note(grouped.about)]
     kinds = ["best" if row is best else "bad" if row.is_bad else "faint" if row.note else "" for row in table.rows]
     parts += [document.heading("Runs"), document.table(cells, kinds, sortable=True)]
     parts.append(document.note("Click a heading to sort. Green: best. Red: failed, or not finite. Grey: see the note."))
     parts.append(document.heading("Curves"))
-    drawn = plots.curves(ranked, dict(enumerate(read)), metrics, names, best)
+    drawn = plots.curves(ranked, read, metrics, names, best)
     parts += drawn or [document.note("No run has reported its objective, or a loss, more than once.")]
     if wanted[_MOST_CURVES:]:
         parts.append(document.note(f"Not drawn: {', '.join(wanted[_MOST_CURVES:])}. Name one with --sort to draw it."))
@@ -122,12 +119,8 @@ def _best_row(ranked: Sequence[Row], goal: Order | None) -> Row | None:
 
 def _best_group(groups: Sequence[Group], goal: Order) -> Group | None:
     current = [group for group in groups if not group.previous] or groups
-    means = {index: mean for index, group in enumerate(current) if (mean := _mean(group, goal)) is not None}
+    means = {index: mean for index, group in enumerate(current) if (mean := group.mean(goal.key)) is not None}
     return current[(max if goal.descending else min)(means, key=means.__getitem__)] if means else None
-
-
-def _mean(group: Group, goal: Order) -> float | None:
-    return group.metrics[goal.key].mean if goal.key in group.metrics else None
 
 
 def _of_run(table: Table, goal: Order | None, best: Row | None) -> list[tuple[str, str]]:
@@ -182,8 +175,8 @@ def _settings(row: Row, table: Table, between: str) -> str:
     return between.join(f"{key}={export.param(v)}" for key, v in values)
 
 
-def _marks(grouped: Grouped, goal: Order | None, winner: Group | None) -> list[str]:
+def _group_kinds(grouped: Grouped, goal: Order | None, winner: Group | None) -> list[str]:
     return [
-        "best" if group is winner else "faint" if group.previous or (goal and _mean(group, goal) is None) else ""
+        "best" if group is winner else "faint" if group.previous or (goal and group.mean(goal.key) is None) else ""
         for group in grouped.groups
     ]

@@ -15,7 +15,7 @@ from launcher.analysis.html.scales import LARGEST, Axis, label, spans_decades
 from launcher.analysis.html.style import COLOURS
 from launcher.analysis.results import export
 from launcher.analysis.results.branches import Branch
-from launcher.analysis.results.table import Row, Table, canonical, is_not_finite, is_number, rank
+from launcher.analysis.results.table import Row, Table, canonical, is_number, is_numeric, rank
 from launcher.runs.seeds import is_seed
 from launcher.runs.states import State
 
@@ -23,8 +23,13 @@ MOST_KEYS = 40
 _DOMAIN = "weight of "
 
 
-def curves(rows: Sequence[Row], of_run: Mapping[int, list[Branch]], metrics: Sequence[str], names: Mapping[int, str],
-           best: Row | None) -> list[str]:  # fmt: skip
+def curves(
+    rows: Sequence[Row],
+    of_run: Sequence[list[Branch]],
+    metrics: Sequence[str],
+    names: Mapping[int, str],
+    best: Row | None,
+) -> list[str]:
     """A chart a metric, with the first rows in colour and the rest grey. `of_run` and `names` are by Row.key."""
     drawn = [row for row in rows if of_run[row.key]]
     coloured = drawn if len(drawn) <= len(COLOURS) else drawn[:5]
@@ -132,7 +137,7 @@ def _against(
             dots.append(Dot(place + beside, score, hint, "best" if row is best else "" if completed else "hollow"))
             if completed:
                 done.setdefault(place, []).append(score)
-        elif place is not None and (is_not_finite(score) or is_number(score)):
+        elif place is not None and is_numeric(score):
             broken[place] += 1
     rules = [Rule(place, f"{number} not finite, or off the scale") for place, number in broken.items()]
     medians = [(place, statistics.median(scores)) for place, scores in sorted(done.items())]

@@ -105,8 +105,8 @@ class Order:
 def build(
     runs: Sequence[RunStatus],
     specs: Sequence[RunSpec | None],
-    relatives: Relatives | None = None,
-    scores: Mapping[str, Sequence[Score]] | None = None,
+    relatives: Relatives,
+    scores: Mapping[str, Sequence[Score]],
 ) -> Table:
     """The table of these runs. `scores` are by uid."""
     own = [dict(flattened(run.params)) for run in runs]
@@ -120,12 +120,12 @@ def build(
         for other, params in zip(others, own, strict=True)
     ]
     rows = tuple(map(_row, range(len(runs)), map(as_shown, runs), specs, settings))
-    if relatives and relatives.by_uid:
-        rows = tuple(_with_relatives(row, relatives, (scores or {}).get(row.run.uid, ())) for row in rows)
+    if relatives.by_uid:
+        rows = tuple(_with_relatives(row, relatives, scores.get(row.run.uid, ())) for row in rows)
     goals = [spec.reporting.objective if spec else None for spec in specs]
     renamed = {goal: _as_column(goal, rows) for goal in dict.fromkeys(goals) if goal}
     rows = tuple(replace(row, goal=renamed[goal]) if goal else row for row, goal in zip(rows, goals, strict=True))
-    return of_rows([_with_objective(row, list(renamed.values())) for row in rows] if scores else rows)
+    return of_rows([_with_objective(row, list(renamed.values())) for row in rows])
 
 
 def of_rows(rows: Sequence[Row]) -> Table:
@@ -149,9 +149,9 @@ def sort_rows(table: Table, order: Order | None) -> Table:
     """Sort the table. By a metric, completed runs come first: a loss from half a run does not compete with them."""
     rows = sorted(table.rows, key=lambda row: ([rank(row.params.get(name)) for name in table.params], row.run.previous))
     if order:
-        rows = ordered(rows, [_value(row, order) for row in rows], order.descending)
+        rows = ordered(rows, [row.value(Column(order.key, order.kind)) for row in rows], order.descending)
     if order and order.kind == "metric":
-        rows.sort(key=lambda row: (not is_usable(_value(row, order)), *_shortfall(row.run)))
+        rows.sort(key=lambda row: (not is_usable(row.metrics.get(order.key)), *_shortfall(row.run)))
     return replace(table, rows=tuple(rows))
 
 
@@ -179,6 +179,11 @@ def is_number(value: Any) -> bool:
 
 def is_not_finite(value: Any) -> bool:
     return isinstance(value, str | float) and str(value).lower().lstrip("+-") in NOT_FINITE
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number, finite or not."""
+    return is_number(value) or is_not_finite(value)
 
 
 def is_usable(value: Any) -> bool:
@@ -244,10 +249,6 @@ def _with_objective(row: Row, objectives: Sequence[Objective]) -> Row:
         row.run, scorers_by_parent({score.scorer.id: score.scorer for score in row.scores}.values())
     )
     return replace(row, metrics={**row.metrics, name: value}) if name and value is not None else row
-
-
-def _value(row: Row, order: Order) -> Any:
-    return row.value(Column(order.key, order.kind))
 
 
 def _beside_params(spec: RunSpec) -> dict[str, Any]:
