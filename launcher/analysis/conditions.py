@@ -74,5 +74,5 @@ def _meaning(word: str) -> Any:
 
 
 def _as_number(value: Any) -> Any:
-    """Variables and arguments hold their numbers as text."""
+    """The number that a text spells, since variables and arguments hold theirs as text. Else the value."""
     return scalar(value) if isinstance(value, str) else value

@@ -40,7 +40,7 @@ def _validation(report: Report) -> str:
 
 def _effects(report: Report) -> str:
     values = [
-        Bar(_short(report, name), effect, kind="best" if (effect > 0) == (report.mode == "max") else "bad")
+        Bar(_short_name(report, name), effect, kind="best" if (effect > 0) == (report.mode == "max") else "bad")
         for name, effect in report.effects.items()
     ]
     return bars("Effect of more of each domain", values, report.better, show=lambda value: report.shown(value, "+"))
@@ -50,7 +50,7 @@ def _mixtures(report: Report) -> list[str]:
     proposed, best = report.proposed.weights, report.best_run.weights
     figures = []
     for caption, weights, kind in (("Proposed mixture", proposed, ""), ("Best mixture run", best, "best")):
-        values = [Bar(_short(report, name), weights[name], kind=kind) for name in report.effects]
+        values = [Bar(_short_name(report, name), weights[name], kind=kind) for name in report.effects]
         figures.append(bars(caption, values, show=_percent, reach=max(*proposed.values(), *best.values())))
     return figures
 
@@ -66,7 +66,7 @@ def _percent(weight: float) -> str:
     return f"{weight:.1%}"
 
 
-def _short(report: Report, name: str) -> str:
+def _short_name(report: Report, name: str) -> str:
     """A domain's name without the words that all domains start with, which would fill a bar's label."""
     cuts = [place + 1 for place, char in enumerate(name) if char in "_/ "]
     shared = [cut for cut in cuts if all(each[:cut] == name[:cut] and each[cut:] for each in report.seen.domains)]

@@ -123,7 +123,8 @@ def _against(
         kinds = {canonical(value): value for value in sorted(values, key=rank)}
         positions = {text: index for index, text in enumerate(kinds)}
         places = [positions[canonical(value)] for value in values]
-        axis = Axis(names=_distinct(["unset" if value is None else export.cell(value) for value in kinds.values()]))
+        texts = ["unset" if value is None else export.cell(value) for value in kinds.values()]
+        axis = Axis(names=_without_shared_start(texts))
     dots, broken, done, seen = [], Counter[float](), dict[float, list[float]](), Counter[float]()
     finite = [row.metrics[metric] for row in rows if _is_plottable(row.metrics.get(metric))]
     limit = _limit(finite, best.metrics[metric] if best else -math.inf, 1000)
@@ -169,7 +170,7 @@ def _is_plottable(value: Any) -> bool:
     return is_number(value) and abs(value) < LARGEST
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _without_shared_start(names: list[str]) -> list[str]:
     """Long names, such as paths, without the start that they share."""
     shared = max(map(os.path.commonprefix(names).rfind, "/_- "))  # noqa: RUF071 (they need not be paths)
     return [f"…{name[shared:]}" for name in names] if shared > 8 and len(names) > 1 else names

@@ -89,7 +89,7 @@ def _stored_stages(named: Sequence[Found], endpoint_url: str | None) -> list[Fou
 
 
 def _is_of_a_stage(store: Store, name: str) -> bool:
-    """Judged by the first run with a record, so that an unrelated sweep with a like name is not read."""
+    """Whether an experiment is a stage, by its first record, so that an unrelated one of a like name is not read."""
     keys = (f"{name}/{digits}" for digits in store.children(name))
     records = (stored_runs.read_stored(store, key, stored_runs.newest_generation(store, key)) for key in keys)
     return next((record.origin is not None for record in records if record), False)

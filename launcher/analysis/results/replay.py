@@ -36,7 +36,7 @@ class Replay:
 
 
 def median_length(runs: Sequence[History]) -> int:
-    """That of the completed runs, if there are any: a crash says nothing about how long a run is meant to be."""
+    """The median length of the completed runs, or else of all: a crash does not say how long a run is meant to be."""
     return round(statistics.median([run.length for run in runs if run.result is not None] or [r.length for r in runs]))
 
 
@@ -72,7 +72,7 @@ def outcome(objective: Objective, runs: Sequence[History], stopped: Mapping[str,
 
 
 def _by_setting(runs: Sequence[History]) -> dict[str, list[History]]:
-    """In the order in which a live sweep breaks ties."""
+    """The runs by setting, in the order in which a live sweep breaks ties."""
     settings = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.setting):
         settings[run.setting].append(run)

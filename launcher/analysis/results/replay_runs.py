@@ -113,7 +113,7 @@ def _curves(name: str, members: Sequence[Found], metric: str) -> list[Curve | No
 
 
 def _history(one: Found, curve: Curve | None, metric: str, reported: Sequence[float]) -> History:
-    """`reported` has the steps at which any of the experiment's runs has a value."""
+    """A run as a replay takes it. `reported` has the steps at which any of the experiment's runs has a value."""
     run, steps, values = one.run, curve.steps if curve else [], curve.values if curve else []
     last, value = steps[-1] if steps else 0, run.metrics.get(metric)
     counter = run.metrics.get("epoch") if curve and curve.along == "epoch" else step_of(run.metrics)

@@ -171,10 +171,10 @@ def _named_in_store_above(name: str, endpoint_url: str | None) -> list[Found]:
 
 def in_store(name: str, endpoint_url: str | None) -> list[Found]:
     """The runs at a place in a store. Empty if the name is no URI, and no path in a folder that is a store."""
-    return _with_previous_marked(_at(name, endpoint_url), endpoint_url)
+    return _with_previous_marked(_stored_at(name, endpoint_url), endpoint_url)
 
 
-def _at(name: str, endpoint_url: str | None) -> list[Found]:
+def _stored_at(name: str, endpoint_url: str | None) -> list[Found]:
     is_uri = "://" in name
     if not (is_uri or os.path.isdir(os.path.expanduser(name))):
         try:

@@ -156,7 +156,7 @@ def sort_rows(table: Table, order: Order | None) -> Table:
 
 
 def _shortfall(run: RunStatus) -> tuple[int, float]:
-    """Stopped and paused runs come last, and of those the ones that lost at a later step first."""
+    """A key to sort by: completed runs first, stopped and paused ones last, and of those the later losers first."""
     if run.state != State.STOPPED and run.cause != PAUSED:
         return int(run.state != State.COMPLETED), 0
     lost_at = re.search(r"at step ([\d,]+)", run.detail or "")  # a store does not keep it

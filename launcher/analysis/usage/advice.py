@@ -105,7 +105,7 @@ def _low_use(name: str, runs: Sequence[Run], whole: Total) -> Iterator[Advice]:
 
 
 def _spare_memory(name: str, runs: Sequence[Run]) -> Iterator[Advice]:
-    """Only a run that has completed is sure to have reached its peak."""
+    """Advice on memory that was asked for and not used. Only a completed run is sure to have reached its peak."""
     done = [run for run in runs if run.status.state == State.COMPLETED]
     used = combined([run.spent.used for run in runs])
     host = min((run.spent.resources.memory_bytes or 0 for run in done if run.spent.used.host_memory_bytes), default=0)

@@ -53,6 +53,7 @@ def _is_prunable(one: Found) -> bool:
 
 
 def _folders(keys: list[str]) -> list[str]:
+    """The `checkpoints` folder of each run among these keys, or just the root if there is no run."""
     for above in (_GENERATION, ""):
         matches = [match for key in keys if (match := re.match(rf"({above})(?:(checkpoints)/|run\.json$)", key))]
         if any(above or match[2] for match in matches) or (matches and any(key.startswith("claims/") for key in keys)):

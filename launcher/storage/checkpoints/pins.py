@@ -27,5 +27,5 @@ def _folder(prefix: str) -> str:
 
 
 def _mark(step: Optional[int], modified_ns: int) -> str:
-    """A checkpoint without a step in its name is overwritten, so its version is known by its time."""
+    """The name of a pin. A checkpoint without a step is overwritten, so its version is known by its time."""
     return f"saved-{modified_ns}" if step is None else f"step-{step}"

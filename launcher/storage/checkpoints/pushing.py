@@ -128,6 +128,8 @@ def _push(
     known: dict[str, Copy],
     along: Along,
 ) -> Stored:
+    """Upload staged files to a free slot, unless an equal copy is there, and delete what that makes needless."""
+
     def require_unchanged() -> None:
         if any(stamp(file) != before for file, before in stamps.items()):
             raise Superseded

@@ -143,6 +143,7 @@ def keys_of(store: Store, stored: Sequence[Stored]) -> list[str]:
 
 
 def copies_in(store: Store, prefix: str, slot: Optional[str] = None) -> list[Copy]:
+    """What lies below a prefix, or only in one slot of it: a copy for each slot, sealed or not."""
     if slot is None:
         items = transfer.items_below(store, prefix)
     else:

@@ -157,7 +157,7 @@ class HubRepo:
         return str(head)
 
     def _staged(self, sources: Mapping[str, Any]) -> list[Addition]:
-        """Sends the large ones among these paths or bytes, and reads the rest."""
+        """These paths or bytes, ready to commit: the large ones are sent, and the rest are read."""
         operations = [library().CommitOperationAdd(path, source) for path, source in sources.items()]
         if operations:
             # The repo's own .gitignore would keep files from being sent.

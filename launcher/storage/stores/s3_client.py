@@ -72,7 +72,7 @@ def silence_limit() -> float:
 
 
 def connect(endpoint_url: Optional[str], silence_s: float) -> Connection:
-    """boto3's client, straight from botocore. Its service model is large and lasting, so the collector is spared it."""
+    """Make a client with botocore. Its service model is large and lasting, so the collector is spared it."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -132,7 +132,7 @@ def _connect(endpoint_url: Optional[str], silence_s: float) -> Connection:
 
 @functools.cache
 def _loader(data_path: Optional[str]) -> Any:
-    """One for all connections, since reading the service's model is most of what a connection costs."""
+    """One loader for all connections, since reading the service's model is most of what a connection costs."""
     from botocore.loaders import create_loader
 
     return create_loader(data_path)

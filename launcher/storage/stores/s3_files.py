@@ -46,6 +46,7 @@ class S3Files(S3Bucket):
     def _put_parts(
         self, key: str, path: str, size: int, report: Progress, pool: Executor, unfinished: dict[str, str]
     ) -> Callable[[], str]:
+        """Start sending a file in parts. Returns what waits for them, joins them, and gives the SHA-256."""
         with contextlib.suppress(StoreError):  # writing does not take the right to list uploads
             for earlier in self._uploads(key):
                 if earlier[0] == key:
@@ -132,6 +133,8 @@ class S3Files(S3Bucket):
     def _get_parts(
         self, item: Item, path: str, kept: int, report: Progress, pool: Executor
     ) -> Callable[[], Optional[str]]:
+        """Start fetching a file in parts. Returns what waits for them, and gives the SHA-256 or None."""
+
         def fetch(start: int, length: int) -> set[Optional[tuple[str, str]]]:
             """The ETag and size of the object behind each answer."""
             origins: set[Optional[tuple[str, str]]] = set()
