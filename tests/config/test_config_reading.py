@@ -1,12 +1,13 @@
 """Files, overrides and units, each on its own."""
 
-import time
+import tracemalloc
 
 import pytest
+import yaml
 from omegaconf import OmegaConf
 
 from launcher.base.problems import Refused
-from launcher.config.files import read_map
+from launcher.config.files import MAX_BYTES, read_map
 from launcher.config.hydra.loader import Loader
 from launcher.config.hydra.overrides import Setting, parse
 from launcher.config.units import seconds, size_bytes
@@ -46,7 +47,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("f.yaml", BOMB, "aliases expand"),
+        ("f.yaml", BOMB, "line 6: aliases expand"),
         ("f.yaml", "a: &a [*a]", "no complete anchor"),
         ("f.yaml", "a: " + "[" * 100_000, "nest"),
         ("f.yaml", "a: " + "[" * 60 + "]" * 60, "nested more than 50"),
@@ -66,11 +67,32 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_bad_files_are_refused_quickly(tmp_path, name, data, message):
-    start = time.process_time()
+def test_bad_files_are_refused(tmp_path, name, data, message):
     with pytest.raises(Refused, match=message):
         read(tmp_path, data, name)
-    assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("text", [BOMB, "a: " + "[" * 1000 + "]" * 1000], ids=["aliases", "depth"])
+def test_yaml_is_parsed_no_further_than_the_limit_that_it_breaks(tmp_path, monkeypatch, text):
+    events = list(yaml.parse(text))
+    unread = iter(events)
+    monkeypatch.setattr(yaml, "parse", lambda *_, **__: unread)
+    with pytest.raises(Refused, match="more than"):
+        read(tmp_path, text)
+    assert len(events) / 2 < len(list(unread)) < len(events)
+
+
+def test_a_huge_file_is_refused_without_being_read_whole(tmp_path):
+    with open(tmp_path / "huge.yaml", "wb") as file:
+        file.truncate(10 * MAX_BYTES)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refused, match="limit of 10 MB"):
+            read_map(tmp_path / "huge.yaml")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * MAX_BYTES
 
 
 def test_no_break_spaces_from_a_web_page_read_as_spaces(tmp_path):
