@@ -105,9 +105,9 @@ def plan_points(planner: Planner, points: Points) -> Plan:
 
 def _with_stages(plan: Plan, planner: Planner, first: Assembled, settings: list[Sequence[Setting]]) -> Plan:
     from launcher.config.stages import read_stages
-    from launcher.plan.checks.mixture_study import check_study
-    from launcher.plan.drafting import Config
-    from launcher.plan.stages import plan_stages
+    from launcher.plan.stages.drafting import Config
+    from launcher.plan.stages.group import plan_stages
+    from launcher.plan.stages.mixture_study import check_study
 
     are_runs_sound = not plan.problems  # their children would only repeat their mistakes
     stages = read_stages(first.stages, Resolver(first.tree, planner.context), plan.problems)

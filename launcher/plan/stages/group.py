@@ -8,10 +8,10 @@ from launcher.base.codec import altered
 from launcher.base.problems import Problem, Refused
 from launcher.base.secrets import masked
 from launcher.config import schema
-from launcher.plan.drafting import Awaited, Config, Drafting, Request, Staged
 from launcher.plan.planner import Planner
 from launcher.plan.points import PointLabeller, Points, expand
 from launcher.plan.report import Report
+from launcher.plan.stages.drafting import Awaited, Config, Drafting, Request, Staged
 from launcher.runs.pending import SCORER, Drafts, Node, Pending, PlannedChild
 from launcher.runs.spec import Objective, Origin
 
