@@ -12,8 +12,7 @@ from launcher.config.assemble import PARAMS, Assembled, Assembler, locate
 from launcher.config.hydra.compose import Composition
 from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
-from launcher.config.resolve.resolvers import Unresolved
-from launcher.config.resolve.tuned import device_of
+from launcher.config.resolve.resolvers import Unresolved, device_of
 from launcher.config.values import BROKEN, Tree, as_text, dotted, plain, section
 from launcher.plan import identity
 from launcher.plan.checks import formats, lengths, visibility

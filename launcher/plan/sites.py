@@ -10,16 +10,17 @@ from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
+from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.values import Tree, section
 from launcher.executors import registry
 from launcher.executors.requests import Target, requests
-from launcher.hardware.facts import Machine
+from launcher.hardware.facts import Gpu, Machine
+from launcher.hardware.models import preset_of, stated_memory
 from launcher.plan.checks import formats
 from launcher.plan.checks.secrets import refuse_secrets
 from launcher.plan.report import Report
 from launcher.plan.sections import tunnel
-from launcher.plan.sections.presets import with_preset
 from launcher.plan.sections.resources import least_gpu
 from launcher.runs.spec import Tunnel
 
@@ -97,4 +98,23 @@ class Sites:
         site = self[site_key]
         filled = site.target.with_facts(report, hardware, asked)
         gpu = least_gpu(site.target.cluster, site.machine) if filled.get("gpus") else None
-        return with_preset(self.composition, filled, hardware, option, gpu)
+        return _with_preset(self.composition, filled, hardware, option, gpu)
+
+
+def _with_preset(composition: Composition, filled: Tree, written: Tree, option: str | None, gpu: Gpu | None) -> Tree:
+    """Add the preset to `filled`, the hardware with the machine's facts. `gpu` is the least card a run may get."""
+    if option not in (None, "auto"):
+        return {**filled, "preset": written.get("preset") or option}
+    preset = written.get("preset") or ("cpu" if filled.get("gpus") == 0 else None)
+    if not preset and gpu and not gpu.id.startswith("MIG-"):
+        preset = preset_of(gpu.name, composition.context.presets())
+    filled = {**filled, "preset": preset}
+    if filled.get("gpus") == 0 or preset not in composition.context.presets():
+        return filled
+    values = section(composition.base([Setting("", "hardware", preset)]).tree, "hardware")
+    filled.setdefault("price_per_hour", values.get("price_per_hour"))
+    if gpu and None in (gpu.memory_bytes, gpu.bf16):
+        filled["vram"] = filled["vram"] or stated_memory(gpu.name) or values.get("vram")
+        if gpu.bf16 is None and written.get("precision") is None:
+            filled["precision"] = values.get("precision") or filled["precision"]
+    return filled

@@ -18,20 +18,10 @@ from omegaconf.grammar_visitor import GrammarVisitor
 from launcher.base.problems import Problem, did_you_mean
 from launcher.base.secrets import is_harmless, is_secret
 from launcher.config.hydra.overrides import split_key
-from launcher.config.resolve.arithmetic import times
-from launcher.config.resolve.blend import BLEND, pairs
+from launcher.config.resolve import resolvers
 from launcher.config.resolve.context import Context
-from launcher.config.resolve.resolvers import (
-    Unresolved,
-    after_value,
-    by_hardware,
-    by_omegaconf,
-    exposed,
-    hydra_value,
-    run_value,
-)
+from launcher.config.resolve.resolvers import BLEND, TUNED_FIELDS, Unresolved
 from launcher.config.resolve.shell import is_shell_line, left_to_shell
-from launcher.config.resolve.tuned import FIELDS, device_of, tune_command
 from launcher.config.schema import DEFAULTS
 from launcher.config.values import BROKEN, MAX_DEPTH, MISSING, Keys, Spelled, Tree, as_text, dotted, plain, shown
 
@@ -205,7 +195,7 @@ class Resolver:
     def _reference(self, key: str, at: Keys) -> Any:
         if key.startswith("after:"):
             return self._call("after", (key[6:],), at)
-        return run_value(key[4:]) if key.startswith("run:") else self.select(key, at)
+        return resolvers.run_value(key[4:]) if key.startswith("run:") else self.select(key, at)
 
     def _by_grammar(self, text: str, at: Keys) -> Any:
         def node(key: str, memo: Any) -> Any:
@@ -225,19 +215,19 @@ class Resolver:
     def _call(self, name: str, args: tuple[Any, ...], at: Keys) -> Any:
         first = str(args[0]) if args else ""
         if name == "run":
-            return run_value(",".join(map(str, args)))
+            return resolvers.run_value(",".join(map(str, args)))
         if name == "after":
             if first.startswith("params."):
                 self._note_unportable()
-            return after_value(",".join(map(str, args)), self.context.after, self.portable)
+            return resolvers.after_value(",".join(map(str, args)), self.context.after, self.portable)
         if name == "oc.env" and len(args) in (1, 2):
             return self._variable(first, args[1:])
         if name == "mixture":
             return self._blend(args)
         if name == "times":
-            return times(args)
+            return resolvers.times(args)
         if name == "by_hardware":
-            return by_hardware(args, self.context, self.select, self.portable)
+            return resolvers.by_hardware(args, self.context, self.select, self.portable)
         if name == "tuned":
             return self._tuned(args, at)
         if name == "now":
@@ -251,10 +241,10 @@ class Resolver:
         if name == "hydra":
             if first == "runtime.choices" or first.startswith("runtime.choices."):
                 return self.select("hydra." + first)
-            return hydra_value(first, self.context)
+            return resolvers.hydra_value(first, self.context)
         if name in ("oc.dict.keys", "oc.dict.values") and isinstance(found := self.select(first, at), dict):
             return list(found if name == "oc.dict.keys" else found.values())
-        return by_omegaconf(name, args, self.context, self.tree)
+        return resolvers.by_omegaconf(name, args, self.context, self.tree)
 
     def _blend(self, args: tuple[Any, ...]) -> Any:
         """The value of `${mixture:blend}`: a list where it is a whole value, else text."""
@@ -266,7 +256,7 @@ class Resolver:
         if not self.tree.get("mixture"):
             raise Unresolved(f"{BLEND} needs a mixture. Choose one with mixture=NAME.")
         try:
-            found = pairs(self.select("mixture.domains"), self.select("mixture.weights"))
+            found = resolvers.blend_parts(self.select("mixture.domains"), self.select("mixture.weights"))
         except ValueError as error:
             raise Unresolved(*error.args) from None
         at, text = self._active[0], self._outermost
@@ -285,14 +275,14 @@ class Resolver:
     def _tuned(self, args: tuple[Any, ...], at: Keys) -> Any:
         """The value of `${tuned:...}`. It reads only the hardware, so it may stand in the very param that is tuned."""
         text = f"${{tuned:{','.join(map(as_text, args))}}}"
-        if len(args) not in (1, 2) or args[0] not in FIELDS:
-            hint = did_you_mean(as_text(args[0]), FIELDS) if len(args) in (1, 2) else ""
-            hint = hint or f" Write {' or '.join(FIELDS)}, and at most a default: ${{tuned:batch_size,16}}."
+        if len(args) not in (1, 2) or args[0] not in TUNED_FIELDS:
+            hint = did_you_mean(as_text(args[0]), TUNED_FIELDS) if len(args) in (1, 2) else ""
+            hint = hint or f" Write {' or '.join(TUNED_FIELDS)}, and at most a default: ${{tuned:batch_size,16}}."
             raise Unresolved(f"{text} is not a tuned value.{hint}")
         self._note_unportable()
         if self.portable or self.job is None:
             return text
-        device = device_of(self.select)
+        device = resolvers.device_of(self.select)
         try:
             stored = self.context.tuned(self.job, device)
         except OSError as error:
@@ -303,7 +293,7 @@ class Resolver:
         if len(args) == 2:
             return args[1]
         cause = "was tuned without job.tune.workers_key" if stored else "has not been tuned"
-        command = tune_command(self.select("hydra.runtime.choices"), at, args[0])
+        command = resolvers.tune_command(self.select("hydra.runtime.choices"), at, args[0])
         fix = f"Run `{command}` with the job's other overrides, or give a default: ${{tuned:{args[0]},N}}."
         raise Unresolved(f"{text} has no value, as {self.job} {cause} on {device}. {fix}")
 
@@ -312,7 +302,7 @@ class Resolver:
         is_variable = bool(self._active) and self._active[0][:2] in (("job", "env"), ("cluster", "env_vars"))
         if (is_secret(name) and (is_variable or not is_harmless(name, value or ""))) or self._forwards:
             if not is_variable:
-                raise exposed(name)
+                raise resolvers.exposed(name)
             if value or not default or not default[0]:
                 return f"${{oc.env:{name}{',' if default else ''}}}"
         if not value and not default:

@@ -10,8 +10,11 @@ from omegaconf import OmegaConf
 from launcher.base.problems import did_you_mean
 from launcher.base.secrets import is_secret
 from launcher.config.resolve.context import After, Context
-from launcher.config.values import MISSING, Tree, below, flattened, plain
+from launcher.config.values import BROKEN, MISSING, Keys, Tree, as_text, below, dotted, flattened, plain
 from launcher.runs.spec import AFTER_VALUES, RUN_VALUES
+
+BLEND = "${mixture:blend}"  # a mixture in Megatron's form, "weight path weight path"
+TUNED_FIELDS = ("batch_size", "num_workers")  # what `launcher tune` stores for a job on a device
 
 
 class Unresolved(Exception):
@@ -57,6 +60,53 @@ def after_value(name: str, after: After | None, portable: bool) -> Any:
     if (value := params.get(key, below(after.params, key.split(".")))) is None and key not in params:
         raise Unresolved(f"{text} is no param of the parent.{did_you_mean(key, params)}")
     return text if portable else value  # it may hold a path of this machine
+
+
+def times(args: tuple[Any, ...]) -> int | float:
+    """The product of two numbers. A whole one is an int, since it may be a number of steps."""
+    if len(args) != 2 or not all(isinstance(each, int | float) and not isinstance(each, bool) for each in args):
+        given = ",".join(map(str, args))
+        raise Unresolved(f"${{times:{given}}} needs two numbers that are known at launch, as in ${{times:2,400}}.")
+    product: int | float = args[0] * args[1]
+    if isinstance(product, int):
+        return product
+    product = float(f"{product:.15g}")  # 1.1 x 400 is 440, not 440.00000000000006
+    return int(product) if product.is_integer() else product
+
+
+def blend_parts(domains: Any, weights: Any) -> list[tuple[str, Any, str]]:
+    """Name, weight and path of each domain that has a weight. Raises ValueError, with no text if others report it."""
+    if not (isinstance(domains, dict) and isinstance(weights, dict)):
+        raise ValueError
+    found = []
+    for name, domain in domains.items():
+        path = domain.get("path") if isinstance(domain, dict) else None
+        listed = path if isinstance(path, list) else [path]
+        if not (weight := plain(weights.get(name))):
+            continue
+        if not path or path is BROKEN:
+            raise ValueError
+        if len(listed) > 1:
+            raise ValueError(f"{BLEND} takes one path a domain, and {name} has {len(listed)}. Make each a domain.")
+        found.append((name, weight, as_text(listed[0])))
+    return found
+
+
+def device_of(select: Callable[[str], Any]) -> str:
+    """What a tuned result is stored under. `select` gives a resolved key, with the machine's facts filled in."""
+    for key in ("preset", "gpu_name", "gpu_type"):
+        if name := select(f"hardware.{key}"):
+            return as_text(name)
+    return "cpu" if as_text(select("hardware.gpus")) == "0" else "gpu"
+
+
+def tune_command(choices: Tree, at: Keys, field: str) -> str:
+    """The command that tunes the job. It gives the key at `at` a value, or it would be refused for the same reason."""
+    words = [f"job={choices.get('job') or 'script'}"]
+    for group, usual in (("cluster", "local"), ("hardware", "auto")):
+        if choices.get(group) not in (None, usual):
+            words.append(f"{group}={choices[group]}")
+    return f"launcher tune {' '.join(words)} {dotted(at)}={1 if field == 'batch_size' else 0}"
 
 
 def hydra_value(key: str, context: Context) -> Any:
