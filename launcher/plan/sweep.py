@@ -4,15 +4,12 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from launcher.base.problems import Problem
 from launcher.base.secrets import masked
 from launcher.config import schema
-from launcher.config.assemble import Assembled
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
-from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
 from launcher.plan.planner import Planner
 from launcher.plan.points import PointLabeller, Points, expand, read_points
@@ -100,28 +97,10 @@ def plan_points(planner: Planner, points: Points) -> Plan:
         return plan
     if swept := [key for key in points.swept if key.partition(".")[0] == "stages"]:
         problems.append(Problem(swept[0], "cannot be swept. Let a stage sweep, in its `set`."))
-    return _with_stages(plan, planner, assembled, settings_of)
+    from launcher.plan.stages.group import with_stages
 
-
-def _with_stages(plan: Plan, planner: Planner, first: Assembled, settings: list[Sequence[Setting]]) -> Plan:
-    from launcher.config.stages import read_stages
-    from launcher.plan.stages.drafting import Config
-    from launcher.plan.stages.group import plan_stages
-    from launcher.plan.stages.mixture_study import check_study
-
-    are_runs_sound = not plan.problems  # their children would only repeat their mistakes
-    stages = read_stages(first.stages, Resolver(first.tree, planner.context), plan.problems)
-    if not (stages and are_runs_sound):
-        return plan
-    keys = [spec.run_name or f"{spec.name}/{spec.hash}" for spec in plan.runs]
     with _no_garbage_collection():
-        staged = plan_stages(planner, stages, list(map(Config, keys, settings, plan.runs)))
-    for child in staged.children:
-        if stages[child.pending.stage.name].after is None and not staged.report.problems:
-            check_study(staged.report, child, plan.runs)
-    plan.problems.extend(staged.report.problems)
-    notes = list(dict.fromkeys([*plan.notes, *staged.report.notes]))
-    return replace(plan, notes=notes, children=staged.children, child_needs=staged.needs, keys=keys)
+        return with_stages(plan, planner, assembled, settings_of)
 
 
 def _is_repeat(first: RunSpec, second: RunSpec) -> bool:

@@ -14,8 +14,7 @@ from launcher.host.stages.children import judged_by
 from launcher.plan.planner import Planner
 from launcher.plan.report import Report
 from launcher.plan.sites import Look
-from launcher.plan.stages.drafting import Awaited, Request, Staged, why_apart
-from launcher.plan.stages.group import plan_stage
+from launcher.plan.stages.drafting import Awaited, Request, Staged, plan_stage, why_apart
 from launcher.plan.stages.parent_config import CONFIG_DIR, overrides_of, parent_config
 from launcher.runs import states
 from launcher.runs.pending import Node, ParentRun, PlannedChild, Stage

@@ -4,17 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import field, replace
+from typing import Any
 
 from launcher.base.codec import altered
 from launcher.base.frozen import dataclass
-from launcher.base.problems import Problem
+from launcher.base.problems import Problem, Refused
 from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.hydra.overrides import Setting, as_override
 from launcher.config.resolve.context import After
 from launcher.executors import registry
 from launcher.plan.planner import Planner
-from launcher.plan.points import safe_label
+from launcher.plan.points import PointLabeller, Points, expand, safe_label
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
 from launcher.runs.pending import PENDING, Draft, Drafts, Each, Node, Pending, PlannedChild, Stage, digest
@@ -63,6 +64,39 @@ class Staged:
     needs: dict[Need, list[int]] = field(default_factory=lambda: defaultdict(list))
     report: Report = field(default_factory=Report)
     draft_count: int = 0
+
+
+def plan_stage(planner: Planner, request: Request, parents: list[Awaited], title: str, staged: Staged) -> list[Awaited]:
+    """Add a stage's pending children to `staged`, and return them."""
+    given, report, planned = request.given, Report(), []
+    try:
+        points = _points(planner, given)
+    except Refused as refused:
+        points = Points([], (), ())
+        report.problems += refused.problems
+    report.notes += points.notes
+    describe = PointLabeller(points)
+    groups = [parents] if given.best or given.each == "sweep" else [[parent] for parent in parents]
+    for own in points.settings:
+        for group in filter(None, groups):
+            drafting = Drafting(planner, request, own, *describe(own), staged, report)
+            planned.append(drafting.pending_child(group, title))
+    where = f"stages.{request.name}: " if request.family else ""
+    for problem in dict.fromkeys(report.problems):
+        key = problem.key if problem.key.startswith(request.prefix) else where + problem.key
+        staged.report.refuse(masked(key), masked(problem.message))
+    staged.report.notes += map(masked, dict.fromkeys(report.notes))
+    return planned
+
+
+def _points(planner: Planner, given: schema.Stage) -> Points:
+    job = [f"job={given.job}"] if given.job else []
+    axes, of_hydra = planner.composition.loader.read([*job, *given.set], multirun=True)
+    for key in (*(text.partition("=")[0] for text in of_hydra), *(axis.key for axis in axes)):
+        if key.lstrip("+~").startswith(("hydra", "stages", "run_name", "budget", "halt_after", "notify", "early_stop")):
+            raise Refused(Problem(key, "is for a whole launch, and cannot be set for its children. Remove it."))
+    zipped: Any = next((axis.values[0] for axis in axes if axis.key == "zip"), [])
+    return expand([axis for axis in axes if axis.key != "zip"], zipped if isinstance(zipped, list) else [zipped])
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,40 @@
-"""Plan the children of each stage, so that all are checked before anything starts."""
+"""Plan the children of the `stages` group, so that all are checked before anything starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from launcher.base.codec import altered
-from launcher.base.problems import Problem, Refused
-from launcher.base.secrets import masked
+from launcher.base.problems import Problem
 from launcher.config import schema
+from launcher.config.assemble import Assembled
+from launcher.config.hydra.overrides import Setting
+from launcher.config.resolve.interpolate import Resolver
+from launcher.config.stages import read_stages
 from launcher.plan.planner import Planner
-from launcher.plan.points import PointLabeller, Points, expand
-from launcher.plan.report import Report
-from launcher.plan.stages.drafting import Awaited, Config, Drafting, Request, Staged
+from launcher.plan.stages.drafting import Awaited, Config, Request, Staged, plan_stage
+from launcher.plan.stages.mixture_study import check_study
 from launcher.runs.pending import SCORER, Drafts, Node, Pending, PlannedChild
+from launcher.runs.plan import Plan
 from launcher.runs.spec import Objective, Origin
 
 
-def plan_stages(planner: Planner, stages: dict[str, schema.Stage], runs: list[Config]) -> Staged:
+def with_stages(plan: Plan, planner: Planner, first: Assembled, settings: list[Sequence[Setting]]) -> Plan:
+    """The plan with the children of its stages. `first` is its first run's config, and `settings` are each run's."""
+    are_runs_sound = not plan.problems  # their children would only repeat their mistakes
+    stages = read_stages(first.stages, Resolver(first.tree, planner.context), plan.problems)
+    if not (stages and are_runs_sound):
+        return plan
+    keys = [spec.run_name or f"{spec.name}/{spec.hash}" for spec in plan.runs]
+    staged = _plan_stages(planner, stages, list(map(Config, keys, settings, plan.runs)))
+    for child in staged.children:
+        if stages[child.pending.stage.name].after is None and not staged.report.problems:
+            check_study(staged.report, child, plan.runs)
+    plan.problems.extend(staged.report.problems)
+    notes = list(dict.fromkeys([*plan.notes, *staged.report.notes]))
+    return replace(plan, notes=notes, children=staged.children, child_needs=staged.needs, keys=keys)
+
+
+def _plan_stages(planner: Planner, stages: dict[str, schema.Stage], runs: list[Config]) -> Staged:
     """Plan the `stages` group, which lists each stage after the one that it follows."""
     staged, family = Staged(), runs[0].spec.name
     unswept = [setting for setting in runs[0].settings if setting.key not in runs[0].spec.point]
@@ -64,39 +82,6 @@ def _below(name: str | None, stages: dict[str, schema.Stage], scoring: list[Pend
     yield from (Node(pending.id, SCORER) for pending in own)
     for stage in dict.fromkeys(pending.stage.name for pending in own):
         yield from _below(stage, stages, scoring)
-
-
-def plan_stage(planner: Planner, request: Request, parents: list[Awaited], title: str, staged: Staged) -> list[Awaited]:
-    """Add a stage's pending children to `staged`, and return them."""
-    given, report, planned = request.given, Report(), []
-    try:
-        points = _points(planner, given)
-    except Refused as refused:
-        points = Points([], (), ())
-        report.problems += refused.problems
-    report.notes += points.notes
-    describe = PointLabeller(points)
-    groups = [parents] if given.best or given.each == "sweep" else [[parent] for parent in parents]
-    for own in points.settings:
-        for group in filter(None, groups):
-            drafting = Drafting(planner, request, own, *describe(own), staged, report)
-            planned.append(drafting.pending_child(group, title))
-    where = f"stages.{request.name}: " if request.family else ""
-    for problem in dict.fromkeys(report.problems):
-        key = problem.key if problem.key.startswith(request.prefix) else where + problem.key
-        staged.report.refuse(masked(key), masked(problem.message))
-    staged.report.notes += map(masked, dict.fromkeys(report.notes))
-    return planned
-
-
-def _points(planner: Planner, given: schema.Stage) -> Points:
-    job = [f"job={given.job}"] if given.job else []
-    axes, of_hydra = planner.composition.loader.read([*job, *given.set], multirun=True)
-    for key in (*(text.partition("=")[0] for text in of_hydra), *(axis.key for axis in axes)):
-        if key.lstrip("+~").startswith(("hydra", "stages", "run_name", "budget", "halt_after", "notify", "early_stop")):
-            raise Refused(Problem(key, "is for a whole launch, and cannot be set for its children. Remove it."))
-    zipped: Any = next((axis.values[0] for axis in axes if axis.key == "zip"), [])
-    return expand([axis for axis in axes if axis.key != "zip"], zipped if isinstance(zipped, list) else [zipped])
 
 
 def _origin(child: PlannedChild) -> Origin:
