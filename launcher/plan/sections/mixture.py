@@ -10,8 +10,7 @@ from launcher.base.frozen import dataclass
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.hydra.quoting import quote
-from launcher.config.mixture import definition as rules
-from launcher.config.mixture import sampling
+from launcher.config.mixture import definition, sampling
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.values import BROKEN, Keys, Tree, section
 from launcher.plan.paths import Paths
@@ -49,16 +48,16 @@ class Mixtures:
         if not isinstance(given, dict):
             return SettledMixture(written)
         is_fixed = given is written
-        written = written if isinstance(written, dict) else rules.with_all_weights(given)
+        written = written if isinstance(written, dict) else definition.with_all_weights(given)
         late = _late_weights(given)
         if late:  # until the parent has ended, any numbers will do for the checks
             given = {**given, "weights": {name: 1 if _LATE.fullmatch(str(w)) else w for name, w in late.items()}}
-        given = rules.with_all_weights(given)
+        given = definition.with_all_weights(given)
         is_drawn = given.get("draw") is not None
         settings = {**given, "weights": None, "draw": 0 if is_drawn else None}
         own = Report(resolver.problems[known:])
         mixture = self._shared(_checked, own, settings)
-        if not own.problems and rules.needs_sizes(mixture) and not sampling.sizes(mixture):
+        if not own.problems and definition.needs_sizes(mixture) and not sampling.sizes(mixture):
             mixture, is_fixed = self._shared(_measured, own, mixture, *place()), False
         sampler = None if own.problems else self._shared(_sampler, own, mixture)
         domains = self._shared(_for_jobs, own, written.get("domains"), given.get("domains"), is_drawn)
@@ -74,11 +73,11 @@ class Mixtures:
         elif is_drawn:
             tree["weights"] = dict.fromkeys(mixture["domains"], 1)  # so that the other checks can go ahead
         elif mixture["domains"]:
-            own.problems += rules.weight_problems(mixture, weights)
+            own.problems += definition.weight_problems(mixture, weights)
             if late and not own.problems:
                 weights, tree["weights"] = _awaited(mixture, late)
             elif weights and not own.problems:
-                own.problems += rules.weights_out_of_bounds(mixture, weights)
+                own.problems += definition.weights_out_of_bounds(mixture, weights)
         report.add(own)
         settled = SettledMixture(tree, {**mixture, "weights": weights})
         if is_fixed and own == Report() and len(self._fixed) < _MOST_FIXED:
@@ -107,19 +106,19 @@ def _awaited(mixture: Tree, late: Tree) -> tuple[Tree, Tree]:
 
 
 def _checked(report: Report, settings: Tree) -> Tree:
-    mixture = rules.record(check(schema.Mixture, settings, "mixture", report.problems))
+    mixture = definition.record(check(schema.Mixture, settings, "mixture", report.problems))
     if not report.problems and settings.get("domains") is not BROKEN:
-        report.problems += rules.setting_problems(mixture)
+        report.problems += definition.setting_problems(mixture)
     return mixture
 
 
 def _sampler(report: Report, mixture: Tree) -> sampling.Sampler | None:
-    report.problems += rules.bound_problems(mixture)
+    report.problems += definition.bound_problems(mixture)
     return sampling.Sampler(mixture) if "draw" in mixture and not report.problems else None
 
 
 def _for_jobs(report: Report, written: Any, resolved: Any, is_drawn: bool) -> Any:
-    domains = rules.for_jobs(written if isinstance(written, dict) else resolved)
+    domains = definition.for_jobs(written if isinstance(written, dict) else resolved)
     # A draw comes in the order of the names, whatever the file's, and a job may pair the two by position.
     return dict(sorted(domains.items())) if is_drawn and isinstance(domains, dict) else domains
 

@@ -27,19 +27,19 @@ _OF_THE_JOB = re.compile(r"(job|mixture)\b.*|hardware\.(gpus|nodes|cpus|memory)"
 
 
 @dataclass(frozen=True)
-class Config:
+class RunConfig:
     """A run, or one of the runs that a pending child may start."""
 
     key: str
     settings: Sequence[Setting]
     spec: RunSpec
-    trainer: "Config | None" = None  # the run whose checkpoint it is given, if it saves none itself
+    trainer: "RunConfig | None" = None  # the run whose checkpoint it is given, if it saves none itself
 
 
 @dataclass(frozen=True)
 class Awaited:
     node: Node
-    configs: list[Config]
+    configs: list[RunConfig]
     title: str
 
 
@@ -79,7 +79,7 @@ def plan_stage(planner: Planner, request: Request, parents: list[Awaited], title
     groups = [parents] if given.best or given.each == "sweep" else [[parent] for parent in parents]
     for own in points.settings:
         for group in filter(None, groups):
-            drafting = Drafting(planner, request, own, *describe(own), staged, report)
+            drafting = _Drafting(planner, request, own, *describe(own), staged, report)
             planned.append(drafting.pending_child(group, title))
     where = f"stages.{request.name}: " if request.family else ""
     for problem in dict.fromkeys(report.problems):
@@ -100,7 +100,7 @@ def _points(planner: Planner, given: schema.Stage) -> Points:
 
 
 @dataclass(frozen=True)
-class Drafting:
+class _Drafting:
     """One point of a stage's `set`."""
 
     planner: Planner
@@ -142,7 +142,7 @@ class Drafting:
         self.staged.children.append(PlannedChild(pending, drafts, nodes))
         return Awaited(Node(pending.id), configs, f"{spec.name}/{label}")
 
-    def _draft(self, parent: Config, key: str) -> tuple[Config, set[str]]:
+    def _draft(self, parent: RunConfig, key: str) -> tuple[RunConfig, set[str]]:
         """The child of one parent, and the `${after:}` names that it uses."""
         request, given, context, report = self.request, self.request.given, self.planner.context, Report()
         source = parent.trainer if given.fork and parent.trainer else parent
@@ -175,14 +175,14 @@ class Drafting:
             self.staged.needs[need].append(self.staged.draft_count)
         self.staged.draft_count += 1
         lends = given.each == "checkpoint" and not (spec.reporting.checkpoints or given.fork)
-        return Config(key, settings, spec, parent if lends else None), after.used
+        return RunConfig(key, settings, spec, parent if lends else None), after.used
 
-    def _objective(self, parent: Config, child: RunSpec) -> Objective | None:
+    def _objective(self, parent: RunConfig, child: RunSpec) -> Objective | None:
         """What ranks the parents. `fork --best` may say so, since it has no other way."""
         is_typed = not (self.request.family or self.has_own_job) and any("objective" in each.keys for each in self.own)
         return (child if is_typed else parent.spec).reporting.objective
 
-    def _inherited(self, parent: Config) -> Iterator[Setting]:
+    def _inherited(self, parent: RunConfig) -> Iterator[Setting]:
         """The parent's settings that hold for the child. A group that the stage chooses starts from its file."""
         chosen = {
             setting.key for setting in self.own if self.planner.composition.loader.is_group(setting.key, setting.value)
@@ -192,7 +192,7 @@ class Drafting:
             if not (setting.keys[0] in (*_NEVER_INHERITED, *chosen) or (self.has_own_job and is_of_job)):
                 yield setting
 
-    def _problems(self, parent: Config, spec: RunSpec) -> Iterator[Problem]:
+    def _problems(self, parent: RunConfig, spec: RunSpec) -> Iterator[Problem]:
         request, given, of_parent = self.request, self.request.given, parent.spec
         if given.best and not self._objective(parent, spec):
             fix = "Set job.objective.metric, and its mode if higher is better."

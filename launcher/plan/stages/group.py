@@ -11,7 +11,7 @@ from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.stages import read_stages
 from launcher.plan.planner import Planner
-from launcher.plan.stages.drafting import Awaited, Config, Request, Staged, plan_stage
+from launcher.plan.stages.drafting import Awaited, Request, RunConfig, Staged, plan_stage
 from launcher.plan.stages.mixture_study import check_study
 from launcher.runs.pending import SCORER, Drafts, Node, Pending, PlannedChild
 from launcher.runs.plan import Plan
@@ -25,7 +25,7 @@ def with_stages(plan: Plan, planner: Planner, first: Assembled, settings: list[S
     if not (stages and are_runs_sound):
         return plan
     keys = [spec.run_name or f"{spec.name}/{spec.hash}" for spec in plan.runs]
-    staged = _plan_stages(planner, stages, list(map(Config, keys, settings, plan.runs)))
+    staged = _plan_stages(planner, stages, list(map(RunConfig, keys, settings, plan.runs)))
     for child in staged.children:
         if stages[child.pending.stage.name].after is None and not staged.report.problems:
             check_study(staged.report, child, plan.runs)
@@ -34,7 +34,7 @@ def with_stages(plan: Plan, planner: Planner, first: Assembled, settings: list[S
     return replace(plan, notes=notes, children=staged.children, child_needs=staged.needs, keys=keys)
 
 
-def _plan_stages(planner: Planner, stages: dict[str, schema.Stage], runs: list[Config]) -> Staged:
+def _plan_stages(planner: Planner, stages: dict[str, schema.Stage], runs: list[RunConfig]) -> Staged:
     """Plan the `stages` group, which lists each stage after the one that it follows."""
     staged, family = Staged(), runs[0].spec.name
     unswept = [setting for setting in runs[0].settings if setting.key not in runs[0].spec.point]

@@ -13,7 +13,7 @@ from launcher.executors import registry
 from launcher.plan.planner import Planner
 from launcher.plan.report import Report
 from launcher.plan.sections.program import KINDS
-from launcher.plan.stages.drafting import Config
+from launcher.plan.stages.drafting import RunConfig
 from launcher.runs.folder import HASH_DIGITS
 from launcher.runs.pending import ParentRun
 from launcher.runs.spec import RunSpec
@@ -32,7 +32,7 @@ def overrides_of(parent: ParentRun) -> list[str]:
     return [word for word in with_point(spec.typed or (), point) if not word.lstrip("+~").startswith(dropped)]
 
 
-def parent_config(planner: Planner, parent: ParentRun, is_fork: bool, report: Report) -> Config:
+def parent_config(planner: Planner, parent: ParentRun, is_fork: bool, report: Report) -> RunConfig:
     """The parent as its child inherits it. The planner's own overrides are the child's."""
     spec, own = parent.spec, planner.composition.first
     assert spec
@@ -52,7 +52,7 @@ def parent_config(planner: Planner, parent: ParentRun, is_fork: bool, report: Re
         label = re.sub(rf"-[0-9a-f]{{{HASH_DIGITS}}}$", "", parent.status.id.rpartition("/")[2])
         spec = altered(spec, label=now.label if label == parent.status.id.rpartition("/")[2] else label)
         spec = altered(spec, reporting=replace(now.reporting, objective=spec.reporting.objective))
-    return Config(parent.status.id, settings, spec)
+    return RunConfig(parent.status.id, settings, spec)
 
 
 def _planned(planner: Planner, settings: Sequence[Setting]) -> RunSpec:
