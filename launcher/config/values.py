@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from launcher.base.frozen import dataclass
+from launcher.base.problems import Problem
 from launcher.base.secrets import masked
 
 Tree = dict[str, Any]
@@ -68,6 +69,10 @@ def shown(value: Any) -> str:
     text = repr(str(value)) if isinstance(value, str) else as_text(value)
     text = masked(text)  # before cutting, which could leave half a secret
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def masked_problem(problem: Problem) -> Problem:
+    return Problem(masked(problem.key), masked(problem.message), problem.run)
 
 
 def dotted(keys: Sequence[str | int]) -> str:

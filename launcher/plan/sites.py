@@ -6,13 +6,12 @@ from typing import Any
 
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused
-from launcher.base.secrets import masked
 from launcher.config import schema
 from launcher.config.check import check
 from launcher.config.hydra.compose import Composition
 from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
-from launcher.config.values import Tree, section
+from launcher.config.values import Tree, masked_problem, section
 from launcher.executors import registry
 from launcher.executors.requests import Target, requests
 from launcher.hardware.facts import Gpu, Machine
@@ -60,8 +59,9 @@ class Sites:
             cluster = check(schema.Cluster, given, "cluster", own.problems)
             fields = dataclasses.asdict(cluster)
             formats.check_tree(own, {"cluster": fields})
-            self._check_tunnel(cluster, [*unresolved, *own.problems], report)
-            if own_way := self._own_tunnel(tree, cluster, [*report.problems, *unresolved, *own.problems]):
+            found = [*report.problems, *unresolved, *own.problems]
+            self._check_tunnel(cluster, found)
+            if own_way := self._own_tunnel(tree, cluster, found):
                 fields["tunnel"] = own_way
             if repr(fields) not in self._machines:
                 self._machines[repr(fields)] = self.look(dict(fields))
@@ -79,22 +79,22 @@ class Sites:
         own = Report()
         refuse_secrets(own, self._secrets, {"cluster": dataclasses.asdict(cluster)})
         if any(problem.key.startswith("cluster") for problem in (*found, *own.problems)):
-            raise Refused(*(Problem(masked(each.key), masked(each.message)) for each in (*found, *own.problems)))
+            raise Refused(*map(masked_problem, [*found, *own.problems]))
         return requests(cluster.executor).tunnel(cluster, image if isinstance(image, str) else None)
 
-    def _check_tunnel(self, cluster: schema.Cluster, found: list[Problem], report: Report) -> None:
+    def _check_tunnel(self, cluster: schema.Cluster, found: list[Problem]) -> None:
         """Raise Refused if the tunnel is wrong: there is then no machine to plan for, and none may be contacted."""
         own = Report()
         if cluster.ssh_tunnel:
             tunnel.check_tunnel(own, cluster.ssh_tunnel)
             refuse_secrets(own, self._secrets, {"cluster": {"ssh_tunnel": dataclasses.asdict(cluster.ssh_tunnel)}})
-        found = [*report.problems, *found]
         keys = {problem.key for problem in found}
         if own.problems or any(key.startswith(tunnel.KEY) for key in keys):
-            found += [problem for problem in own.problems if problem.key not in keys]
-            raise Refused(*(Problem(masked(problem.key), masked(problem.message)) for problem in found))
+            further = [problem for problem in own.problems if problem.key not in keys]
+            raise Refused(*map(masked_problem, [*found, *further]))
 
     def facts(self, report: Report, hardware: Tree, asked: Tree, site_key: str, option: str | None) -> Tree:
+        """The hardware section, with what the machine and its preset answer for."""
         site = self[site_key]
         filled = site.target.with_facts(report, hardware, asked)
         gpu = least_gpu(site.target.cluster, site.machine) if filled.get("gpus") else None

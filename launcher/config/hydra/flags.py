@@ -24,7 +24,7 @@ from launcher.config.hydra.overrides import split_key
 from launcher.config.mixture.definition import as_shown
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.schema import DEFAULTS, GROUPS, MOUNT_PREFIX, Config, Mixture
-from launcher.config.values import Tree, Verbatim, merge, plain, section
+from launcher.config.values import Tree, Verbatim, masked_problem, merge, plain, section
 
 _ASSIGNED_SECRET = re.compile(rf"((?:{'|'.join(SUFFIXES)})\\?[=:])(?!\$\{{)[^\s,\]}}]+")
 
@@ -97,7 +97,7 @@ def _job_node(composition: Composition, resolve: bool) -> Tree:
     check(Config, {key: value for key, value in shown.items() if not key.startswith(MOUNT_PREFIX)}, "", wrong)
     problems += [problem for problem in wrong if problem.message.startswith("unknown key")]
     if problems:
-        raise Refused(*(Problem(masked(problem.key), masked(problem.message)) for problem in problems))
+        raise Refused(*map(masked_problem, problems))
     merged: Tree = merge(DEFAULTS, plain(shown))
     return merged
 

@@ -14,7 +14,7 @@ from launcher.host.stages.children import judged_by
 from launcher.plan.planner import Planner
 from launcher.plan.report import Report
 from launcher.plan.sites import Look
-from launcher.plan.stages.drafting import Awaited, Request, Staged, plan_stage, why_apart
+from launcher.plan.stages.drafting import Awaited, Request, Staged, first_draft, plan_stage, why_apart
 from launcher.plan.stages.parent_config import CONFIG_DIR, overrides_of, parent_config
 from launcher.runs import states
 from launcher.runs.pending import Node, ParentRun, PlannedChild, Stage
@@ -81,7 +81,7 @@ def _composed(own: Sequence[str], parents: list[ParentRun], multirun: bool, conf
 
 def _with_far_parents(child: PlannedChild, chosen: dict[str, Chosen], report: Report) -> PlannedChild:
     """Give the child those of its parents that it cannot read for itself. It cannot wait for them either."""
-    spec, far = next(iter(child.drafts.by_parent.values())).spec, {}
+    spec, far = first_draft(child), {}
     for each in (chosen[node.id] for node in child.parents):
         parent, status = each.run, each.run.status
         assert parent.spec

@@ -209,6 +209,11 @@ class _Drafting:
             yield Problem("cluster", f"{why} Run it once they have ended, with `launcher after`.")
 
 
+def first_draft(child: PlannedChild) -> RunSpec:
+    """One of the child's drafts, to read what they all have in common."""
+    return next(iter(child.drafts.by_parent.values())).spec
+
+
 def why_apart(parent: RunSpec, child: RunSpec) -> str | None:
     """Why the parent's worker could not start this child."""
     if (parent.tunnel, parent.results_dir) != (child.tunnel, child.results_dir):

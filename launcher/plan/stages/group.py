@@ -11,7 +11,7 @@ from launcher.config.hydra.overrides import Setting
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.stages import read_stages
 from launcher.plan.planner import Planner
-from launcher.plan.stages.drafting import Awaited, Request, RunConfig, Staged, plan_stage
+from launcher.plan.stages.drafting import Awaited, Request, RunConfig, Staged, first_draft, plan_stage
 from launcher.plan.stages.mixture_study import check_study
 from launcher.runs.pending import SCORER, Drafts, Node, Pending, PlannedChild
 from launcher.runs.plan import Plan
@@ -67,7 +67,7 @@ def _score_problems(objective: Objective, children: list[PlannedChild]) -> Itera
     """What is wrong with ranking by this objective, if it is a stage's score."""
     name, _, metric = objective.metric.partition(".")
     child = next((child for child in children if child.pending.stage.name == name), None)
-    own = next(iter(child.drafts.by_parent.values())).spec.reporting.objective if child else None
+    own = first_draft(child).reporting.objective if child else None
     if child and metric.endswith("]"):
         fix = f"Write {objective.metric.partition('[')[0]} for their mean, or give this setting a stage of its own."
         yield Problem("job.objective.metric", f"`best` cannot rank by one of a stage's settings. {fix}")
@@ -85,7 +85,7 @@ def _below(name: str | None, stages: dict[str, schema.Stage], scoring: list[Pend
 
 
 def _origin(child: PlannedChild) -> Origin:
-    origin = next(iter(child.drafts.by_parent.values())).spec.origin
+    origin = first_draft(child).origin
     assert origin
     return origin
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from launcher.config.mixture.sampling import enough_to_fit
 from launcher.host.check import FIT_MIXTURE
 from launcher.plan.report import Report
+from launcher.plan.stages.drafting import first_draft
 from launcher.runs.pending import PlannedChild
 from launcher.runs.seeds import may_be_seed
 from launcher.runs.spec import RunSpec
@@ -12,7 +13,7 @@ from launcher.runs.spec import RunSpec
 
 def check_study(report: Report, child: PlannedChild, runs: Sequence[RunSpec]) -> None:
     """Check the runs that this child follows, if it fits their mixtures."""
-    program, key = next(iter(child.drafts.by_parent.values())).spec.program, f"stages.{child.pending.stage.name}"
+    program, key = first_draft(child).program, f"stages.{child.pending.stage.name}"
     if program.target != (FIT_MIXTURE,):
         return
     mixtures = {tuple(sorted(run.mixture["weights"].items())) for run in runs if run.mixture}
