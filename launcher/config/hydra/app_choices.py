@@ -19,11 +19,11 @@ class AppChoices:
         self._defaults: Tree | None = None
 
     def is_choice(self, setting: Setting) -> bool:
-        return _group(setting).partition("@")[0] in self._app.groups and not isinstance(setting.value, dict)
+        return setting.param.partition("@")[0] in self._app.groups and not isinstance(setting.value, dict)
 
     def added_to(self, args: Any, settings: Sequence[Setting]) -> Any:
         """job.args, in whichever of its forms, with the last choice for each group."""
-        last = {_group(setting): setting for setting in settings if self.is_choice(setting)}
+        last = {setting.param: setting for setting in settings if self.is_choice(setting)}
         words = [word for group in sorted(last) if (word := self._word(group, last[group]))]
         if not words:
             return args
@@ -40,7 +40,3 @@ class AppChoices:
         option = f"[{','.join(map(as_text, value))}]" if isinstance(value, list) else as_text(value)
         is_listed = group in self._defaults if self._defaults else setting.prefix != "+"
         return f"{'' if is_listed else '+'}{group}={option}"
-
-
-def _group(setting: Setting) -> str:
-    return ".".join(setting.keys[2:])

@@ -16,7 +16,7 @@ from launcher.base.problems import Problem, Refused
 from launcher.base.secrets import is_secret, masked
 from launcher.config.hydra.quoting import BARE_WORD, quote
 from launcher.config.schema import SAMPLING
-from launcher.config.values import MAX_DEPTH, Spelled, plain, shown, spell
+from launcher.config.values import MAX_DEPTH, Spelled, leaves, plain, shown, spell
 
 MAX_POINTS = 100_000
 
@@ -40,6 +40,15 @@ class Setting:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", split_key(self.key))
+
+    @property
+    def param(self) -> str:
+        """Its dotted name below job.params."""
+        return ".".join(self.keys[2:])
+
+    def param_paths(self) -> list[tuple[str, ...]]:
+        """The keys below job.params of each value that it sets. A map sets its leaves."""
+        return [(*self.keys[2:], *map(str, keys)) for keys, _ in leaves(self.value)]
 
 
 @dataclass(frozen=True)

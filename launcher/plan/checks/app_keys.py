@@ -1,14 +1,13 @@
 """Check what a Hydra app is given against its composed config."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from launcher.base.problems import did_you_mean
 from launcher.config.assemble import Assembled
 from launcher.config.hydra.app import Composed
-from launcher.config.hydra.overrides import Setting
-from launcher.config.values import Tree, flattened, leaves, merge
+from launcher.config.values import Tree, flattened, merge
 from launcher.plan.paths import Paths
 from launcher.plan.report import Report
 from launcher.runs.spec import Program
@@ -58,7 +57,7 @@ def _refuse_options(report: Report, program: Program, composed: Composed, paths:
 
 def _check_params(report: Report, assembled: Assembled, composed: Composed, paths: Paths) -> None:
     added: set[str] = set()
-    named = [(setting, name) for setting in assembled.given for name in _names(setting)]
+    named = [(each, ".".join(path)) for each in assembled.given if each.prefix != "~" for path in each.param_paths()]
     forced = {name for setting, name in named if setting.prefix == "++" and not assembled.is_declared(setting)}
     for setting, name in named:
         absent = _absent(composed.config, name)
@@ -89,12 +88,6 @@ def _check_overrides(
         hint = did_you_mean(part, near).replace("mean ", f"mean {above}", 1)
         where = key if key in ("job.resume_args", "job.init_args") else "job.args"
         report.refuse(key, f"the app's config has no key {name}.{hint} To add it, write ++{name}=... in {where}.")
-
-
-def _names(setting: Setting) -> Iterator[str]:
-    if setting.prefix != "~":
-        below = [keys for keys, _ in leaves(setting.value)] if isinstance(setting.value, dict) else [()]
-        yield from (".".join(map(str, (*setting.keys[2:], *keys))) for keys in below)
 
 
 def _absent(config: Tree, name: str) -> tuple[str, str, list[str]] | None:

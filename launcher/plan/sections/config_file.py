@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from launcher.config.assemble import Assembled
-from launcher.config.values import leaves
 from launcher.plan.included import INCLUDE_WORDS
 from launcher.plan.paths import NamedFiles
 from launcher.runs.spec import ConfigFile
@@ -37,7 +36,7 @@ def _unquoted(assembled: Assembled) -> tuple[tuple[str, ...], ...]:
     numbered = {place[:-1] for place in places if place[-1].isdecimal()}
     if not numbered:
         return places
-    paths = [(*each.keys[2:], *map(str, keys)) for each in assembled.typed for keys, _ in leaves(each.value)]
+    paths = [path for setting in assembled.typed for path in setting.param_paths()]
     added = (
         path[: i + 1] for path in paths for i, name in enumerate(path) if name.isdecimal() and path[:i] in numbered
     )

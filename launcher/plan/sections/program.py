@@ -3,15 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from launcher.config import schema
 from launcher.config.assemble import Assembled, locate
-from launcher.config.hydra.overrides import Setting
-from launcher.config.values import Spelled, Tree, flattened, leaves, plain
+from launcher.config.values import Spelled, Tree, flattened, plain
 from launcher.plan.checks.formats import split_words
 from launcher.plan.checks.visibility import ONLY_PROJECT
 from launcher.plan.paths import Paths, Scan, is_below
@@ -157,10 +155,10 @@ def changes(report: Report, assembled: Assembled, written: Tree, params: Tree, s
     final = dict(flattened(params))
     keys: list[str] = []
     for setting in assembled.given:
-        key = ".".join(setting.keys[2:])
-        if setting.prefix == "~" and style == "set" and _is_inside(key, assembled.script_config.params):
+        if setting.prefix == "~" and style == "set" and _is_inside(setting.param, assembled.script_config.params):
             report.refuse(setting.key, "is in a script config, and --set cannot remove a key. Set it to null.")
-        keys += _touched(setting, key, final)
+        names = [setting.param] if setting.param in final else map(".".join, setting.param_paths())
+        keys += [key for name in names for key in _touched(name, final)]
     keys += [key.removeprefix("job.params.") for key in scan.changed]
     overrides = {key: final[key] for key in keys if key in final}
     if style == "set":
@@ -172,12 +170,10 @@ def changes(report: Report, assembled: Assembled, written: Tree, params: Tree, s
     return overrides
 
 
-def _touched(setting: Setting, key: str, final: Tree) -> Sequence[str]:
+def _touched(key: str, final: Tree) -> list[str]:
+    """The keys of `final` that a value given for this key changes: itself, or else those below or above it."""
     if key in final:
         return [key]
-    if isinstance(setting.value, dict):
-        keys = (".".join(map(str, (*setting.keys[2:], *path))) for path, _ in leaves(setting.value))
-        return [each for name in keys for each in _touched(Setting("", name, None), name, final)]
     return [name for name in final if name.startswith(f"{key}.") or key.startswith(f"{name}.")]
 
 
