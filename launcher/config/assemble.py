@@ -99,8 +99,8 @@ class Assembler:
         """
         if (key := tuple(map(id, settings))) in self._edited:
             return self._edited[key][0]
-        is_group, known = self.composition.loader.is_group, len(problems)
-        values = [setting for setting in settings if not is_group(setting.key, setting.value)]
+        known = len(problems)
+        values = [setting for setting in settings if not self.composition.loader.is_choice(setting)]
         base = self.composition.base(settings)
         tree = self._with_default_mixture(base.tree, values, problems) if not base.choices.get("mixture") else base.tree
         is_default = tree is not base.tree and not any(setting.keys[0] == "mixture" for setting in values)

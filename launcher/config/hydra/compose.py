@@ -73,7 +73,7 @@ class Composition:
         return self._mixtures[name]
 
     def _key(self, settings: Sequence[Setting]) -> tuple[tuple[str, str, str], ...]:
-        groups = (each for each in settings if self.loader.is_group(each.key, each.value))
+        groups = filter(self.loader.is_choice, settings)
         return tuple((each.prefix, each.key, as_text(each.value)) for each in groups)
 
     def _remembered(self, base: Base) -> Base:

@@ -1,7 +1,9 @@
 """Hydra's config loader, with our search path and our reading of overrides."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import warnings
@@ -83,6 +85,10 @@ class Loader(ConfigLoaderImpl):
             self._groups[key] = group in GROUPS or ("." not in group and self.repository.group_exists(group))
         return self._groups[key] and not isinstance(value, dict)
 
+    def is_choice(self, setting: Setting) -> bool:
+        """Whether the setting chooses a group's option, and is not a value."""
+        return self.is_group(setting.key, setting.value)
+
     def read(self, overrides: Iterable[str], *, multirun: bool) -> tuple[list[Axis], list[str]]:
         """The overrides of the job's config, and those of Hydra's own."""
         axes, hydra = [], []
@@ -138,7 +144,7 @@ class Loader(ConfigLoaderImpl):
     def choice_overrides(self, settings: Iterable[Setting]) -> list[str]:
         """The group choices among `settings`, after the project's own, in Hydra's grammar."""
         chosen = {group: Setting("", group, option) for group, option in self.defaults.choices.items()}
-        chosen.update({setting.key: setting for setting in settings if self.is_group(setting.key, setting.value)})
+        chosen.update({setting.key: setting for setting in settings if self.is_choice(setting)})
         texts = []
         for key, setting in chosen.items():
             if setting.prefix == "~" or setting.value is None:
@@ -178,7 +184,7 @@ class Loader(ConfigLoaderImpl):
         own = job_keys.take(cfg.hydra)
         launcher = _take_launcher(cfg, launcher_keys, own.job_name)
         tree = OmegaConf.to_container(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
-        typed = [setting.key for setting in settings if self.is_group(setting.key, setting.value)]
+        typed = [setting.key for setting in settings if self.is_choice(setting)]
         choices = cast(dict[str, str | None], OmegaConf.to_container(cfg.hydra.runtime.choices))
         return cfg, Base(with_defaults(cast(Tree, tree), self.defaults, typed), choices, launcher, own)
 
@@ -225,20 +231,17 @@ class Loader(ConfigLoaderImpl):
         return self.filled(cfg, base, settings, [axis.text for axis in axes])
 
     def filled(self, cfg: DictConfig, base: Base, settings: Sequence[Setting], typed: Sequence[str]) -> DictConfig:
+        """`cfg` with the settings' values and the schema's defaults, as far as they can be applied."""
         tree = base.tree
-        for setting in settings:
-            try:
-                tree = tree if self.is_group(setting.key, setting.value) else edit.apply(tree, setting, beside=True)
-            except Refused:
-                continue
+        for setting in itertools.filterfalse(self.is_choice, settings):
+            with contextlib.suppress(Refused):
+                tree = edit.apply(tree, setting, beside=True)
         tree = base.with_hydra_keys(tree, settings, Context(cfg.hydra), [], [])
         tree = {key: value for key, value in tree.items() if key != "hydra"}
         with open_dict(cfg):
             for key, value in merge(DEFAULTS, plain(tree)).items():
-                try:
+                with contextlib.suppress(OmegaConfBaseException):
                     cfg[key] = value
-                except OmegaConfBaseException:
-                    continue
         cfg.hydra.overrides.task = [text for text in typed if _can_hold(text)]
         return cfg
 

@@ -184,9 +184,7 @@ class _Drafting:
 
     def _inherited(self, parent: RunConfig) -> Iterator[Setting]:
         """The parent's settings that hold for the child. A group that the stage chooses starts from its file."""
-        chosen = {
-            setting.key for setting in self.own if self.planner.composition.loader.is_group(setting.key, setting.value)
-        }
+        chosen = {setting.key for setting in self.own if self.planner.composition.loader.is_choice(setting)}
         for setting in self.request.unswept if self.request.given.like_command else parent.settings:
             is_of_job = _OF_THE_JOB.fullmatch(setting.key) and (setting.key, setting.value) != ("hardware.gpus", 0)
             if not (setting.keys[0] in (*_NEVER_INHERITED, *chosen) or (self.has_own_job and is_of_job)):
