@@ -79,6 +79,11 @@ def dotted(keys: Sequence[str | int]) -> str:
     return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
 
 
+def is_within(key: str, above: str) -> bool:
+    """Whether a dotted key is `above`, or lies in that map."""
+    return key == above or key.startswith(f"{above}.")
+
+
 def leaves(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """Everything below the maps; a list is one leaf."""
     if isinstance(node, dict) and (node or not keys):

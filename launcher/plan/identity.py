@@ -21,7 +21,7 @@ from launcher.config.files import decode
 from launcher.config.hydra.overrides import Setting, split_key
 from launcher.config.resolve.interpolate import NOW, Resolver
 from launcher.config.resolve.resolvers import Unresolved
-from launcher.config.values import Spelled, Tree, dotted, leaves, plain
+from launcher.config.values import Spelled, Tree, dotted, is_within, leaves, plain
 from launcher.plan.paths import CONFIG_SUFFIXES, is_below
 from launcher.plan.report import Report
 from launcher.plan.sections.program import KINDS, words
@@ -76,7 +76,7 @@ def params_identity(report: Report, params: Tree, job: schema.Job, exclude: Sequ
     for key in exclude:
         name = key.removeprefix("job.params.")
         known = [dotted(keys) for keys, _ in leaves(params)] if name != key else []
-        is_there = any(each == name or each.startswith(f"{name}.") for each in known)
+        is_there = any(is_within(each, name) for each in known)
         if not is_there and (hint := did_you_mean(name, known)):
             report.refuse("job.identity.exclude", f"the job has no param {name}.{hint}")
     if exclude:
@@ -116,7 +116,7 @@ def _with_text(params: Tree, key: str, text: str) -> Tree:
 
 
 def is_excluded(key: str, exclude: Sequence[str]) -> bool:
-    return any(key == each or key.startswith((f"{each}.", f"{each}[")) for each in exclude)
+    return any(is_within(key, each) or key.startswith(f"{each}[") for each in exclude)
 
 
 def excluded_keys(report: Report, names: Iterable[str]) -> list[str]:

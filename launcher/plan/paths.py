@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.base.frozen import dataclass
 from launcher.base.secrets import SHORTEST_TOKEN, is_literal_token
-from launcher.config.values import Spelled, Tree, Verbatim
+from launcher.config.values import Spelled, Tree, Verbatim, is_within
 from launcher.plan.checks.formats import check_bound
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
@@ -121,7 +121,9 @@ class Paths:
                 pattern = expand_home(pattern, self.home)
                 if any(is_below(path, pattern) or fnmatch.fnmatchcase(path, pattern) for path in paths):
                     return True
-            elif any(_names(pattern, name) for name in names) or any(fnmatch.fnmatchcase(p, pattern) for p in paths):
+            elif any(_matches_key(pattern, name) for name in names) or any(
+                fnmatch.fnmatchcase(p, pattern) for p in paths
+            ):
                 return True
         return False
 
@@ -242,5 +244,5 @@ def _is_created(name: str, key: str) -> bool:
     return any(_CREATED.search(each) or (OUTPUT_NAME.search(each) and not _READ.search(each)) for each in names)
 
 
-def _names(pattern: str, key: str) -> bool:
-    return key == pattern or key.startswith((f"{pattern}.", f"{pattern}[")) or fnmatch.fnmatchcase(key, pattern)
+def _matches_key(pattern: str, key: str) -> bool:
+    return is_within(key, pattern) or key.startswith(f"{pattern}[") or fnmatch.fnmatchcase(key, pattern)

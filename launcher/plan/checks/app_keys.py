@@ -7,7 +7,7 @@ from typing import Any
 from launcher.base.problems import did_you_mean
 from launcher.config.assemble import Assembled
 from launcher.config.hydra.app import Composed
-from launcher.config.values import Tree, flattened, merge
+from launcher.config.values import Tree, flattened, is_within, merge
 from launcher.plan.paths import Paths
 from launcher.plan.report import Report
 from launcher.runs.spec import Program
@@ -80,7 +80,7 @@ def _check_overrides(
     found = [(key, match[1], match[2]) for key, word in words if (match := OVERRIDE.match(word))]
     added = {name for _, prefix, name in found if prefix}
     for key, _, name in found:
-        is_added = any(name == each or name.startswith(f"{each}.") for each in added)
+        is_added = any(is_within(name, each) for each in added)
         is_group = name.partition("@")[0] in composed.options or name in composed.chosen
         if is_added or is_group or paths.is_unchecked(key) or not (absent := _absent(known, name)):
             continue
@@ -98,7 +98,7 @@ def _absent(config: Tree, name: str) -> tuple[str, str, list[str]] | None:
     above, rest = "", name
     while rest and isinstance(node, dict):  # what lies below a reference, a list or a null is not known
         children = {str(key): value for key, value in node.items()}
-        key = max((key for key in children if f"{rest}.".startswith(f"{key}.")), key=len, default=None)
+        key = max((key for key in children if is_within(rest, key)), key=len, default=None)
         if key is None:
             return above, rest.partition(".")[0], list(children)
         node, above, rest = children[key], f"{above}{key}.", rest[len(key) + 1 :]

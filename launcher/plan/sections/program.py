@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config import schema
 from launcher.config.assemble import Assembled, locate
-from launcher.config.values import Spelled, Tree, flattened, plain
+from launcher.config.values import Spelled, Tree, flattened, is_within, plain
 from launcher.plan.checks.formats import split_words
 from launcher.plan.checks.visibility import ONLY_PROJECT
 from launcher.plan.paths import Paths, Scan, is_below
@@ -172,10 +172,8 @@ def changes(report: Report, assembled: Assembled, written: Tree, params: Tree, s
 
 def _touched(key: str, final: Tree) -> list[str]:
     """The keys of `final` that a value given for this key changes: itself, or else those below or above it."""
-    if key in final:
-        return [key]
-    return [name for name in final if name.startswith(f"{key}.") or key.startswith(f"{name}.")]
+    return [key] if key in final else [name for name in final if is_within(name, key) or is_within(key, name)]
 
 
 def _is_inside(key: str, params: Tree) -> bool:
-    return any(name == key or name.startswith(f"{key}.") for name, _ in flattened(params))
+    return any(is_within(name, key) for name, _ in flattened(params))
