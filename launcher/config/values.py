@@ -98,6 +98,15 @@ def flattened(tree: Tree) -> list[tuple[str, Any]]:
     return [(".".join(map(str, keys)), value) for keys, value in leaves(tree)]
 
 
+def scalars(node: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Everything below the maps and the lists."""
+    if isinstance(node, dict | list):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from scalars(value, (*keys, key))
+    else:
+        yield keys, node
+
+
 def map_scalars(node: Any, change: Callable[[Keys, Any], Any], keys: Keys = ()) -> Any:
     """A copy of `node` in which each scalar is what `change` makes of its keys and its value."""
     if isinstance(node, dict):

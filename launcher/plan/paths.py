@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from launcher.base.codec import NUMBERS
 from launcher.base.frozen import dataclass
 from launcher.base.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.config.values import Spelled, Tree, Verbatim, is_within
@@ -183,7 +184,7 @@ class Scan:
         for name, item in node.items():
             if type(name) is str and not name.isprintable():
                 self.unprintable.append((f"{key}.{name}", name))
-            if type(item) not in _NEVER_PATHS and (changed := self.value(item, f"{key}.{name}")) is not item:
+            if type(item) not in NUMBERS and (changed := self.value(item, f"{key}.{name}")) is not item:
                 result = node.copy() if result is node else result
                 result[name] = changed
         if result is node and findings == self._findings():
@@ -233,9 +234,6 @@ class Scan:
                 self.needs.append(Need(kind, key, path, None if path == text else text))
         elif not (is_open and any(mount.target.startswith(fixed) for mount in self.paths.mounts)):
             self.unmounted.append((key, _normal(seen)))
-
-
-_NEVER_PATHS = frozenset({int, float, bool, type(None)})
 
 
 def _is_created(name: str, key: str) -> bool:

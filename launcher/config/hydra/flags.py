@@ -24,7 +24,7 @@ from launcher.config.hydra.overrides import split_key
 from launcher.config.mixture.definition import as_shown
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.schema import DEFAULTS, GROUPS, MOUNT_PREFIX, Config, Mixture
-from launcher.config.values import Tree, Verbatim, masked_problem, merge, plain, section
+from launcher.config.values import Keys, Tree, Verbatim, map_scalars, masked_problem, merge, plain, section
 
 _ASSIGNED_SECRET = re.compile(rf"((?:{'|'.join(SUFFIXES)})\\?[=:])(?!\$\{{)[^\s,\]}}]+")
 
@@ -34,17 +34,17 @@ def show_cfg(composition: Composition, what: str = "job", package: str | None = 
     node: Any = {} if what == "job" else {"hydra": _hydra_node(composition, resolve)}
     if what != "hydra":
         node.update(_job_node(composition, resolve))
-    header = ""
+    node, header = map_scalars(node, _hidden), ""
     if package and package != "_global_":
         for key in split_key(package):
             if not isinstance(node, dict) or key not in node:
                 hint = did_you_mean(key, node if isinstance(node, dict) else ())
                 raise Refused(Problem("--package", f"{package} is not in the config.{hint}"))
-            node = _hidden(node[key], key)
+            node = node[key]
         header = f"# @package {package}\n"
     if not isinstance(node, dict | list):
         return f"{node}\n"
-    return header + str(dump(_hidden(node), Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False))
+    return header + str(dump(node, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False))
 
 
 def show_info(composition: Composition, what: str = "all") -> str:
@@ -118,12 +118,9 @@ def _hydra_node(composition: Composition, resolve: bool) -> Any:
     return {key: node[key] for key in keys}
 
 
-def _hidden(node: Any, name: str = "") -> Any:
-    """`node` without the values of secrets, whether from the environment or typed beside a secret's name."""
-    if isinstance(node, dict):
-        return {key: _hidden(value, str(key)) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_hidden(value) for value in node]
-    if name.isupper() and is_secret_value(name, str(node)) and not str(node).startswith("${"):
+def _hidden(keys: Keys, value: Any) -> Any:
+    """A scalar without the values of secrets, whether from the environment or typed beside a secret's name."""
+    name = str(keys[-1])
+    if name.isupper() and is_secret_value(name, str(value)) and not str(value).startswith("${"):
         return "***"
-    return _ASSIGNED_SECRET.sub(r"\1***", masked(node)) if isinstance(node, str) else node
+    return _ASSIGNED_SECRET.sub(r"\1***", masked(value)) if isinstance(value, str) else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.base.secrets import SHORTEST, is_secret, secret_values
 from launcher.config.importing.source import Note, is_open
-from launcher.config.values import MISSING, Keys, Tree, dotted, map_scalars
+from launcher.config.values import MISSING, Keys, Tree, dotted, map_scalars, scalars
 
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@$]+)@[\w.-]+(?![\w.:-]*sha256)")
 
@@ -18,7 +18,7 @@ def holds_secret(name: str) -> bool:
 
 def literals(run: Tree) -> list[str]:
     """The secrets that the file spells out, and those of the environment; longest first."""
-    found = {*_spelled_out("", run), *secret_values(os.environ).values()}
+    found = {*_spelled_out(run), *secret_values(os.environ).values()}
     return sorted((value for value in found if len(value) >= SHORTEST and not is_open(value)), key=len, reverse=True)
 
 
@@ -40,16 +40,13 @@ def masked(text: str, secrets: list[str]) -> str:
     return text
 
 
-def _spelled_out(key: str, node: Any) -> Iterator[str]:
-    if isinstance(node, dict):
-        for name, value in node.items():
-            yield from _spelled_out(name, value)
-    elif isinstance(node, list):
-        for value in node:
-            yield from _spelled_out(key, value)
-    elif isinstance(node, str):
-        name, _, value = node.partition("=")
-        if holds_secret(name.strip()):
-            yield value.strip().strip("\"'")
-        if holds_secret(key) and not node.startswith(("/", "~")):  # ssh_key: ~/.ssh/id is a path
-            yield node
+def _spelled_out(run: Tree) -> Iterator[str]:
+    """The texts that stand beside a secret's name, as NAME=value or under it as their key."""
+    for keys, text in scalars(run):
+        if isinstance(text, str):
+            name, _, value = text.partition("=")
+            if holds_secret(name.strip()):
+                yield value.strip().strip("\"'")
+            key = next(key for key in reversed(keys) if isinstance(key, str))
+            if holds_secret(key) and not text.startswith(("/", "~")):  # ssh_key: ~/.ssh/id is a path
+                yield text

@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Any
 
-from launcher.config.values import dotted, leaves
+from launcher.config.values import dotted, scalars
 from launcher.plan.report import Report
 from launcher.runs.spec import RunSpec
 
@@ -33,11 +33,9 @@ def split_words(report: Report, key: str, text: str, fix: str = "Close it, or wr
 
 
 def check_tree(report: Report, tree: dict[str, Any]) -> None:
-    for keys, value in leaves(tree):
+    for keys, value in scalars(tree):
         if isinstance(value, str):
             check_text(report, dotted(keys), value)
-        elif isinstance(value, list):
-            check_tree(report, {f"{dotted(keys)}[{index}]": item for index, item in enumerate(value)})
 
 
 def check_bound(report: Report, key: str, path: str, runtime: str) -> None:
