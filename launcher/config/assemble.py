@@ -18,7 +18,7 @@ from launcher.config.hydra.overrides import Setting
 from launcher.config.mixture.definition import conflicts, with_all_weights, with_unit_weights
 from launcher.config.resolve.interpolate import Resolver
 from launcher.config.resolve.resolvers import Unresolved, check_run_values
-from launcher.config.script_files import Place, WrittenParams, read_config, with_counts, written_params
+from launcher.config.script_files import Place, read_config, with_counts, written_params
 from launcher.config.values import BROKEN, Keys, Tree, Verbatim, as_text, dotted, map_scalars, merge, section
 from launcher.runs.spec import Source
 
@@ -61,7 +61,7 @@ class Assembler:
     def __init__(self, composition: Composition) -> None:
         self.composition = composition
         self._script_configs: dict[str, ScriptConfig] = {}
-        self._job_files: dict[str | None, WrittenParams] = {}
+        self._job_file = functools.cache(self._read_job_file)
         self._sources: dict[str, tuple[Source | None, list[Problem]]] = {}
         self._edited: dict[tuple[int, ...], tuple[tuple[Base, Tree, bool], list[Setting]]] = {}
         self._declared: dict[tuple[int, int, str], tuple[Any, Tree, list[Setting]]] = {}
@@ -79,14 +79,14 @@ class Assembler:
         script_config = self._script_config(tree, params, source)
         problems += script_config.problems
         undeclared: list[Problem] = []
-        job_file = self._job_file(base.choices.get("job"))
-        tree, given = self._with_params(tree, script_config, job_file.params, params, problems, undeclared)
+        spelled, job_unquoted = self._job_file(base.choices.get("job"))
+        tree, given = self._with_params(tree, script_config, spelled, params, problems, undeclared)
         tree["hydra"] = base.hydra
         if job_name == "script":
             job_name = self._program_name(tree)
         if tree.get("name") is None:
             tree["name"] = Verbatim(job_name)
-        unquoted = script_config.unquoted + job_file.unquoted
+        unquoted = (*script_config.unquoted, *job_unquoted)
         stages = tree.pop("stages", None)
         return Assembled(
             tree, job_name, script_config, given, is_default, notes, source, params, undeclared, unquoted, stages
@@ -117,17 +117,13 @@ class Assembler:
             self.composition.context.remember(tree)
         return base, tree, is_default
 
-    def _job_file(self, job: str | None) -> WrittenParams:
-        if job not in self._job_files:
-            self._job_files[job] = written_params(self.composition.project / "conf" / "job" / f"{job}.yaml")
-        return self._job_files[job]
+    def _read_job_file(self, job: str | None) -> tuple[Tree, list[Place]]:
+        return written_params(self.composition.project / "conf" / "job" / f"{job}.yaml")
 
     def _source(self, tree: Tree, params: Sequence[Setting], problems: list[Problem]) -> Source | None:
-        job = section(tree, "job")
-        if not job.get("source"):
+        if not section(tree, "job").get("source"):
             return None
-        early = _apply_params(section(job, "params"), params, False, True, [])
-        given = self._peek({**tree, "job": {**job, "params": early}}, "source")
+        given = self._peek(_with_early_params(tree, params), "source")
         if not isinstance(given, dict) or any(value is BROKEN for value in given.values()):
             return None
         if repr(given) not in self._sources:
@@ -159,6 +155,7 @@ class Assembler:
         problems: list[Problem],
         undeclared: list[Problem],
     ) -> tuple[Tree, list[Setting]]:
+        """Put the job file's params over the script configs', and `settings` over both. With all that set them."""
         job = section(tree, "job")
         own = job.get("params")
         if not isinstance(tree.get("job", job), dict | None) or not isinstance(own, dict | str | None):
@@ -176,7 +173,9 @@ class Assembler:
             given = with_counts(own, spelled) if key[2] == "flags" else own
             # A dotted name in a job file is a path, as it is on the command line.
             declared = [Setting("++", f"job.params.{name}", value) for name, value in (given or {}).items()]
-            merged = _apply_params(script_config.params, _values(declared, script_config), False, beside, problems)
+            merged = _apply_params(
+                script_config.params, _without_choices(declared, script_config), False, beside, problems
+            )
             if problems or len(self._declared) > _MOST_KEPT:
                 self._declared.clear()
             self._declared[key] = own, merged, declared  # `own` is kept so that its id stays its own
@@ -185,7 +184,7 @@ class Assembler:
         strict = strict and script_config is not _UNKNOWN
         if script_config.choices and (args := script_config.choices.added_to(job.get("args"), [*declared, *settings])):
             job = {**job, "args": args}
-        declared, settings = _values(declared, script_config), _values(settings, script_config)
+        declared, settings = _without_choices(declared, script_config), _without_choices(settings, script_config)
         may_have_groups = job.get("pass_params") in ("hydra", "overrides")
         edited = _apply_params(merged, settings, strict, beside, undeclared if may_have_groups else problems)
         if undeclared:
@@ -200,8 +199,7 @@ class Assembler:
             return _UNKNOWN
         if names and "${" in repr((names, workdir)):
             # Its name may depend on a param: configs/${job.params.size}.yaml.
-            early = _apply_params(section(job, "params"), params, False, True, [])
-            tree = {**tree, "job": {**job, "params": early}}
+            tree = _with_early_params(tree, params)
             names, workdir = self._peek(tree, "script_config"), self._peek(tree, "workdir")
         style = job.get("pass_params")
         key = repr((names, workdir, style, source)) if names else ""
@@ -270,9 +268,15 @@ def _name_after(kind: str, given: str | tuple[str, ...]) -> str:
     return re.sub(r"[^\w.-]+", "-", name).strip(".-") or "script"
 
 
-def _values(settings: Sequence[Setting], config: ScriptConfig) -> list[Setting]:
+def _without_choices(settings: Sequence[Setting], config: ScriptConfig) -> list[Setting]:
     """The settings that do not choose an option of a Hydra app's group."""
     return [setting for setting in settings if not (config.choices and config.choices.is_choice(setting))]
+
+
+def _with_early_params(tree: Tree, settings: Sequence[Setting]) -> Tree:
+    """The tree with the params as far as they are known before the script configs are read."""
+    job = section(tree, "job")
+    return {**tree, "job": {**job, "params": _apply_params(section(job, "params"), settings, False, True, [])}}
 
 
 def _apply_params(

@@ -9,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from launcher.base.frozen import dataclass
 from launcher.base.problems import Refused
 from launcher.config.files import read_map, read_text, refuse, scalar
 from launcher.config.values import MAX_DEPTH, Spelled, Tree, section
@@ -17,22 +16,14 @@ from launcher.config.values import MAX_DEPTH, Spelled, Tree, section
 Place = tuple[str, ...]  # keys from the top; lists are passed through
 
 
-@dataclass(frozen=True)
-class WrittenParams:
-    """What composing a job file loses of its params."""
-
-    params: Tree  # with the spelling of their numbers
-    unquoted: tuple[Place, ...]
-
-
-def written_params(job_file: Path) -> WrittenParams:
+def written_params(job_file: Path) -> tuple[Tree, list[Place]]:
+    """What composing a job file loses of its params: the spelling of their numbers, and which keys were not text."""
     try:
-        data = read_map(job_file)
-        places = typed_keys(job_file, data)
+        data, places = read_config(job_file)
     except Refused:  # a built-in job has no file in the project
-        return WrittenParams({}, ())
-    inside = tuple(place[place.index("params") + 1 :] for place in places if "params" in place[:2])
-    return WrittenParams(section(data, "params") or section(section(data, "job"), "params"), inside)
+        return {}, []
+    inside = [place[place.index("params") + 1 :] for place in places if "params" in place[:2]]
+    return section(data, "params") or section(section(data, "job"), "params"), inside
 
 
 def with_counts(node: Any, written: Any) -> Any:
@@ -52,10 +43,10 @@ def read_config(path: Path) -> tuple[Tree, list[Place]]:
         dates: list[Place] = []
         return _dates_as_text(_read_toml(path), (), dates, path), dates
     data = read_map(path)
-    return data, [] if suffix == ".json" else typed_keys(path, data)
+    return data, [] if suffix == ".json" else _typed_keys(path, data)
 
 
-def typed_keys(path: Path, data: Tree) -> list[Place]:
+def _typed_keys(path: Path, data: Tree) -> list[Place]:
     """The keys of a YAML file, which has been read as `data`, that are numbers, booleans, nulls or dates."""
     if not _may_have_typed_keys(data):
         return []
