@@ -4,6 +4,7 @@ Changing what is hashed orphans every stored run. The tests hold golden hashes.
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import json
@@ -144,7 +145,7 @@ class FileDigests:
 
     def __init__(self, project: Path) -> None:
         self._project = project
-        self._digests: dict[tuple[str, bool], str | None] = {}
+        self._digest = functools.cache(_digest_if_readable)
 
     def named(self, files: Iterable[tuple[str, str, str]], workdir: str, exclude: Sequence[str]) -> dict[str, str]:
         """The small config files that params or arguments name, by the name that was written."""
@@ -166,13 +167,12 @@ class FileDigests:
             digests[written] = found[0] if len(found) == 1 else hashlib.sha256("".join(found).encode()).hexdigest()
         return digests
 
-    def _digest(self, path: str, *, small: bool = False) -> str | None:
-        if (path, small) not in self._digests:
-            self._digests[path, small] = None
-            with contextlib.suppress(OSError, ValueError):
-                if os.path.isfile(path) and not (small and os.path.getsize(path) > SMALL_BYTES):
-                    self._digests[path, small] = read_digest(path)
-        return self._digests[path, small]
+
+def _digest_if_readable(path: str, *, small: bool = False) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and not (small and os.path.getsize(path) > SMALL_BYTES):
+            return read_digest(path)
+    return None
 
 
 def read_digest(path: str) -> str:

@@ -1,6 +1,7 @@
 """The config that a job reads beyond its params and the files that they name: Hydra's groups, and included files."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -42,7 +43,7 @@ class Includes:
         self._apps: dict[object, App | None] = {}
         self._composed: dict[object, Composed] = {}
         self._found: dict[object, Included] = {}
-        self._names: dict[str, list[str]] = {}
+        self._included_by = functools.cache(_included_by)
 
     def find(
         self, report: Report, template: Template, program: Program, named: NamedFiles, config: ScriptConfig
@@ -139,20 +140,20 @@ class Includes:
             digests[name] = digests.get(name, "") + read_digest(path)
         return Included(digests, self._recorded(list(counted)))
 
-    def _included_by(self, path: str) -> list[str]:
-        if path not in self._names:
-            self._names[path] = []
-            with contextlib.suppress(OSError, UnicodeError), open(path, "rb") as file:
-                text = re.sub(r"(?m)(^|\s)#.*", "", decode(file.read()))
-                self._names[path] = [name for value in _INCLUDE.findall(text) for name in _FILE.findall(value)]
-        return self._names[path]
-
     def _recorded(self, paths: Sequence[str]) -> dict[str, str]:
         root = os.path.realpath(self._project)
         return {os.path.relpath(os.path.realpath(path), root): digest_of(path) for path in paths}
 
 
 _NOTHING = Included()
+
+
+def _included_by(path: str) -> list[str]:
+    """The config files that a file names after a word such as `include` or `extends`."""
+    with contextlib.suppress(OSError, UnicodeError), open(path, "rb") as file:
+        text = re.sub(r"(?m)(^|\s)#.*", "", decode(file.read()))
+        return [name for value in _INCLUDE.findall(text) for name in _FILE.findall(value)]
+    return []
 
 
 def _first(name: str, folders: Sequence[str]) -> str | None:

@@ -1,5 +1,6 @@
 """One point's settings to its RunSpec."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from launcher.plan.paths import Scan, is_below
 from launcher.plan.points import safe_label
 from launcher.plan.report import Report, Shared
 from launcher.plan.resolution import Located, Resolution, Resolved, chosen
-from launcher.plan.sections.config_file import ConfigFiles
+from launcher.plan.sections.config_file import build_config_file, unquoted_keys
 from launcher.plan.sections.mixture import derived_keys
 from launcher.plan.sections.program import changes
 from launcher.plan.sections.requirements import may_be_installed
@@ -57,7 +58,7 @@ class Planner:
         self.assembler = Assembler(composition)
         self._shared = Shared()
         self._includes = Includes(str(self.project))
-        self._config_files = ConfigFiles()
+        self._config_file = functools.cache(build_config_file)  # it asks the disk
         declare_secret(composition.webhook_env)
         self._secrets = secret_values(os.environ)
         self._sites = Sites(composition, look, self._secrets)
@@ -120,7 +121,8 @@ class Planner:
         wants_changes = base.pass_params in ("set", "hydra")
         config = base.config
         if template.writes_config or (scan.changed and CONFIG in repr(scan.changed)):
-            config = self._config_files.form(assembled, base.pass_params, tuple(scan.config_files), template.workdir)
+            named = tuple(scan.config_files)
+            config = self._config_file(files, unquoted_keys(assembled), base.pass_params, named, template.workdir)
         is_opened = wants_changes or bool(config.includes)
         program = altered(
             base,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from launcher.config.assemble import Assembled
+from launcher.config.script_files import Place
 from launcher.plan.included import INCLUDE_WORDS
 from launcher.plan.paths import NamedFiles
 from launcher.runs.spec import ConfigFile
@@ -12,25 +13,17 @@ from launcher.runs.spec import ConfigFile
 _FORMATS = (".yaml", ".yml", ".json", ".toml")
 
 
-class ConfigFiles:
-    """Works out the form of each run's config file, asking the disk once for the sweep."""
-
-    def __init__(self) -> None:
-        self._forms: dict[object, ConfigFile] = {}
-
-    def form(self, assembled: Assembled, style: str, named: NamedFiles, workdir: str) -> ConfigFile:
-        """How to write the run's config. `named` are the config files that its params name."""
-        files, unquoted = assembled.script_config.files, _unquoted(assembled)
-        if (key := (files, unquoted, style, named, workdir)) not in self._forms:
-            suffixes = {os.path.splitext(file)[1] for file in files}
-            suffix = suffixes.pop() if len(suffixes) == 1 and style != "hydra" else ""
-            suffix = suffix if suffix.lower() in _FORMATS else ".yaml"
-            includes = {} if style == "hydra" else _includes(files, named, workdir)
-            self._forms[key] = ConfigFile(suffix, unquoted, includes)
-        return self._forms[key]
+def build_config_file(
+    files: Sequence[str], unquoted: tuple[Place, ...], style: str, named: NamedFiles, workdir: str
+) -> ConfigFile:
+    """How to write a run's config. `files` are its script configs, and `named` the files that its params name."""
+    suffixes = {os.path.splitext(file)[1] for file in files}
+    suffix = suffixes.pop() if len(suffixes) == 1 and style != "hydra" else ""
+    suffix = suffix if suffix.lower() in _FORMATS else ".yaml"
+    return ConfigFile(suffix, unquoted, {} if style == "hydra" else _includes(files, named, workdir))
 
 
-def _unquoted(assembled: Assembled) -> tuple[tuple[str, ...], ...]:
+def unquoted_keys(assembled: Assembled) -> tuple[Place, ...]:
     """The keys to write without quotes, with any whole number that an override adds to a map of numbered keys."""
     places = assembled.unquoted
     numbered = {place[:-1] for place in places if place[-1].isdecimal()}
