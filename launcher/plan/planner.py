@@ -27,7 +27,6 @@ from launcher.plan.resolution import Located, Resolution, Resolved, chosen
 from launcher.plan.sections.config_file import build_config_file, unquoted_keys
 from launcher.plan.sections.mixture import derived_keys
 from launcher.plan.sections.program import changes
-from launcher.plan.sections.requirements import may_be_installed
 from launcher.plan.sections.storage import check_input_names
 from launcher.plan.sections.supervision import check_idle_timeout
 from launcher.plan.sections.tuning import build_tune, tuned_params
@@ -219,8 +218,8 @@ class Planner:
 def _drop_uncheckable_needs(report: Report, template: Template) -> None:
     if template.has_setup:  # lines such as `module load` change what is on PATH and what can be imported
         report.needs = list(filter(visibility.is_path, report.needs))
-    if template.spec.requirements:
-        report.needs = [need for need in report.needs if not may_be_installed(need)]
+    if template.spec.requirements:  # they may bring any module or program, but not the Python that installs them
+        report.needs = [need for need in report.needs if visibility.is_path(need) or need.key == "job.python"]
     if template.spec.source:
         visibility.settle_in_source(report, template.spec.source)
     elif template.job.source:  # it could not be fetched, so all of the code would seem to be missing

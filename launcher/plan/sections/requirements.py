@@ -8,7 +8,6 @@ from launcher.base.problems import Refused
 from launcher.base.secrets import masked
 from launcher.config.files import read_text
 from launcher.plan.report import Report
-from launcher.runs.needs import Need
 from launcher.runs.spec import Requirements
 
 KEY = "job.requirements"
@@ -52,7 +51,3 @@ def build_requirements(report: Report, given: str | list[str], folders: list[str
     else:
         add([f"-r {item}" if re.fullmatch(r"[^-\s]\S*\.txt", item) else item for item in given], folders, lines)
     return Requirements(tuple(lines), tuple(constraints))
-
-
-def may_be_installed(need: Need) -> bool:
-    return need.kind == "module" or (need.kind == "program" and "/" not in need.value and need.key != "job.python")
