@@ -32,6 +32,7 @@ SECRET_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)(,?)\}")  # what a secret leave
 
 _SIMPLE = re.compile(r"\$\{((?:run|after):\w+(?:\.[\w-]+)?|\.*[A-Za-z_]\w*(?:\.\w+)*)\}", re.ASCII)
 _MAX_WORK = 1_000_000
+_VARIABLES = (("job", "env"), ("cluster", "env_vars"))
 _SPLIT_LATER = (("job", "args"), ("job", "command"), ("job", "resume_args"), ("job", "init_args"))
 
 
@@ -160,7 +161,7 @@ class Resolver:
                 self.problems.append(Problem(dotted(at), f"is ??? and needs a value. Add {dotted(at)}=..."))
                 return BROKEN
             variable = at[2] if at[:2] == ("job", "env") and len(at) == 3 else text.partition("=")[0]
-            self._forwards = at[:2] in (("job", "env"), ("cluster", "env_vars")) and is_secret(str(variable))
+            self._forwards = at[:2] in _VARIABLES and is_secret(str(variable))
         elif text == MISSING:
             raise _NoSuchKey
         elif at in self._active or len(self._active) > MAX_DEPTH:
@@ -260,7 +261,7 @@ class Resolver:
         except ValueError as error:
             raise Unresolved(*error.args) from None
         at, text = self._active[0], self._outermost
-        is_variable = at[:2] in (("job", "env"), ("cluster", "env_vars"))
+        is_variable = at[:2] in _VARIABLES
         if (text == BLEND or _SIMPLE.fullmatch(text)) and not is_variable:
             if isinstance(at[-1], int):
                 self._blends_in_lists[at] = None
@@ -299,7 +300,7 @@ class Resolver:
 
     def _variable(self, name: str, default: tuple[Any, ...]) -> Any:
         value = os.environ.get(name)
-        is_variable = bool(self._active) and self._active[0][:2] in (("job", "env"), ("cluster", "env_vars"))
+        is_variable = bool(self._active) and self._active[0][:2] in _VARIABLES
         if (is_secret(name) and (is_variable or not is_harmless(name, value or ""))) or self._forwards:
             if not is_variable:
                 raise resolvers.exposed(name)

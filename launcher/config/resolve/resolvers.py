@@ -15,6 +15,8 @@ from launcher.runs.spec import AFTER_VALUES, RUN_VALUES
 
 BLEND = "${mixture:blend}"  # a mixture in Megatron's form, "weight path weight path"
 TUNED_FIELDS = ("batch_size", "num_workers")  # what `launcher tune` stores for a job on a device
+_OURS = ("run", "after", "mixture", "by_hardware", "tuned", "times")
+_STOCK = ("oc.env", "oc.select", "oc.decode", "now", "hydra")
 
 
 class Unresolved(Exception):
@@ -135,20 +137,7 @@ def by_hardware(args: tuple[Any, ...], context: Context, select: Callable[[str],
 
 def by_omegaconf(name: str, args: tuple[Any, ...], context: Context, tree: Tree) -> Any:
     if not OmegaConf.has_resolver(name):
-        known = (
-            "run",
-            "after",
-            "mixture",
-            "by_hardware",
-            "tuned",
-            "times",
-            "oc.env",
-            "oc.select",
-            "oc.decode",
-            "now",
-            "hydra",
-        )
-        hint = did_you_mean(name, known) or " If the job resolves it, write \\${ to pass it on."
+        hint = did_you_mean(name, _OURS + _STOCK) or " If the job resolves it, write \\${ to pass it on."
         raise Unresolved(f"${{{name}:...}} is not a known resolver.{hint}")
     call = f"${{{name}:{','.join(f'${{_args.{index}}}' for index in range(len(args)))}}}"
     memo = repr((name, args))
