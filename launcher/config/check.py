@@ -77,7 +77,7 @@ def _attempt(kind: Any, value: Any, key: str, problems: list[Problem]) -> Any:
         inner = f"{key}.{name}" if key else name
         if name not in fields:
             problems.append(Problem(inner, _unknown(name, key, fields)))
-        elif item is None and not _holds_scalar(fields[name]):
+        elif item is None and is_container(fields[name]):
             continue  # `env:` with nothing below it
         elif (item := _convert(fields[name], item, inner, problems)) is not _WRONG:
             found[name] = item
@@ -112,8 +112,9 @@ def _all_keys(schema: Any, prefix: str) -> Iterator[str]:
             yield from _all_keys(inner, f"{prefix}{name}.")
 
 
-def _holds_scalar(kind: Any) -> bool:
-    return not (dataclasses.is_dataclass(kind) or _parts(kind)[0] in (list, dict))
+def is_container(kind: Any) -> bool:
+    """Whether the type is a section, a list or a map, for which null stands for the default."""
+    return dataclasses.is_dataclass(kind) or _parts(kind)[0] in (list, dict)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import re
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from launcher.config.check import is_container
 from launcher.config.hydra.group_files import built_in
 from launcher.config.schema import GROUPS, MOUNT_PREFIX, Config
 
@@ -91,6 +92,6 @@ def _forms(kind: Any, prefix: str, about: dict[str, str]) -> list[Schema]:
 
 
 def _key(kind: Any, key: str, about: dict[str, str]) -> Schema:
-    if dataclasses.is_dataclass(kind) or get_origin(kind) in (list, dict):
+    if is_container(kind):
         kind = kind | None  # `env:` with nothing below it
     return {**({"description": about[key]} if about.get(key) else {}), **_value(kind, f"{key}.", about)}

@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from launcher.base.frozen import dataclass
+from launcher.config.hydra.quoting import key_of
 from launcher.config.values import Tree
 
 _FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
@@ -31,7 +32,7 @@ class App:
 
     def choices(self, words: Iterable[str]) -> tuple[str, ...]:
         """The overrides among `words` that choose a group's option."""
-        return tuple(word for word in words if word.lstrip("+~").partition("=")[0].partition("@")[0] in self.groups)
+        return tuple(word for word in words if key_of(word).partition("@")[0] in self.groups)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from launcher.config.hydra import job_keys, submitit_keys
 from launcher.config.hydra.group_files import PRIMARY, search_path, user_folders
 from launcher.config.hydra.overrides import Axis, Setting, parse
 from launcher.config.hydra.project import read_defaults, with_defaults
+from launcher.config.hydra.quoting import key_of
 from launcher.config.resolve.context import Context
 from launcher.config.schema import DEFAULTS, GROUPS
 from launcher.config.values import Tree, as_text, merge, plain, section
@@ -190,8 +191,8 @@ class Loader(ConfigLoaderImpl):
 
     def _inside_null(self, settings: Sequence[Setting], hydra: Sequence[str]) -> list[Problem]:
         """The typed keys of Hydra's own that lie inside a setting which is null."""
-        keys = [text.lstrip("+~").partition("=")[0] for text in hydra if text.lstrip("+~").startswith("hydra.")]
-        groups = [text for text in hydra if text.lstrip("+~").startswith("hydra/")]
+        keys = [key for key in map(key_of, hydra) if key.startswith("hydra.")]
+        groups = [text for text in hydra if key_of(text).startswith("hydra/")]
         cfg = super().load_configuration(PRIMARY, [*self.choice_overrides(settings), *groups], RunMode.RUN)
         problems = []
         for key in keys:

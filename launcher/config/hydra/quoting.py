@@ -34,11 +34,16 @@ def quote(value: object, depth: int = 0) -> str:
     raise ValueError(f"a config cannot hold a {type(value).__name__}")
 
 
+def key_of(override: str) -> str:
+    """The key or group that an override names, without its prefix and its value."""
+    return override.lstrip("+~").partition("=")[0]
+
+
 def with_point(typed: Sequence[str], point: Mapping[str, object]) -> list[str]:
     """A run's own overrides, from RunSpec.typed and .point. A swept key gets this run's value."""
     words, keys = [], set()
     for word in [*typed, *(f"++{key}" for key in point)]:
-        key = word.partition("=")[0].lstrip("+~")
+        key = key_of(word)
         is_swept = "=" not in word and key in point
         if not (is_swept and key in keys):
             words.append(f"{word}={quote(point[key])}" if is_swept else word)

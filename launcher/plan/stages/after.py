@@ -9,6 +9,7 @@ from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused, some
 from launcher.config import schema
 from launcher.config.hydra.compose import Composition, compose
+from launcher.config.hydra.quoting import key_of
 from launcher.host.stages.best import best_of
 from launcher.host.stages.children import judged_by
 from launcher.plan.planner import Planner
@@ -75,7 +76,7 @@ def _composed(own: Sequence[str], parents: list[ParentRun], multirun: bool, conf
     typed = dict.fromkeys(word for parent in parents if parent.spec for word in parent.spec.typed or ())
     folders = [word.removeprefix(CONFIG_DIR) for word in typed if word.startswith(CONFIG_DIR)]
     moves = any(word.startswith("cluster=") for word in own)
-    of_hydra = [word for word in overrides_of(parents[0]) if word.lstrip("+~").startswith("hydra") and not moves]
+    of_hydra = [word for word in overrides_of(parents[0]) if key_of(word).startswith("hydra") and not moves]
     return compose([*of_hydra, *own], multirun=multirun, config_dirs=[*config_dirs, *filter(os.path.isdir, folders)])
 
 
