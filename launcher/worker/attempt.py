@@ -17,9 +17,9 @@ from launcher.runs import cost, states
 from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
+from launcher.worker.attempt_record import AttemptRecord, Gone
 from launcher.worker.command.batch_size import halvings_after
 from launcher.worker.command.prepare import Placement
-from launcher.worker.hold import Gone, Hold
 from launcher.worker.log import Log
 from launcher.worker.processes import keeper, tree
 from launcher.worker.processes.signals import Signals
@@ -47,26 +47,25 @@ def run_attempt(
         previous = folder.attempt(listing.attempt)
         if listing.attempt and (not previous or previous.state == State.RUNNING):  # nobody has seen it to its end
             tree.kill_orphans(folder.path)
-        record = Attempt(
+        gpu_hours, money = cost.used(previous, folder.last_seen(previous)) if previous else (0.0, 0.0)
+        claimed = Attempt(
             number, launch.number, process.identify(os.getpid()), time.time(), slurm_job_id=placement.job_id,
             devices=placement.devices, gpu_name=placement.gpu_name, metrics=previous.metrics if previous else {},
-        )  # fmt: skip
-        gpu_hours, money = cost.used(previous, folder.last_seen(previous)) if previous else (0.0, 0.0)
-        record = replace(
-            record, gpus=spec.resources.gpus * spec.resources.nodes, hourly=cost.hourly(spec.resources),
+            gpus=spec.resources.gpus * spec.resources.nodes, hourly=cost.hourly(spec.resources),
             earlier_gpu_hours=gpu_hours, earlier_cost=money, halvings=halvings_after(spec, previous),
         )  # fmt: skip
-        with contextlib.closing(Hold(folder, launch, number)) as hold:
+        log = Log.open(folder.of_attempt(number, "log"))
+        with contextlib.closing(AttemptRecord(folder, launch, claimed, log)) as record:
             try:
-                with contextlib.closing(Log.open(folder.of_attempt(number, "log"))) as log:
-                    running = RunningAttempt(folder, launch, spec, placement, record, log, signals, hold)
+                with contextlib.closing(log):
+                    running = RunningAttempt(folder, launch, spec, placement, record, signals)
                     ended = _execute(running, (*placement.locks, run_lock))
-                hold.check()
+                record.check_folder()
             except Gone:
-                tree.kill_survivors(record.worker)
+                tree.kill_survivors(claimed.worker)
                 complain(OSError(f"the records of {folder.path} were removed, so its job was killed"))
                 return None
-            ended = conclude(folder, spec, hold.timed(ended))
+            ended = conclude(folder, spec, record.timed(ended))
             if ended.state == State.COMPLETED:
                 keeper.withdraw()
             return ended

@@ -36,9 +36,7 @@ from launcher.worker.command.prepare import (
 )
 from launcher.worker.command.values import Values, run_values, unset_node_variables, with_rendezvous
 from launcher.worker.command.working_folder import working_folder
-from launcher.worker.hold import Hold
 from launcher.worker.ledger import Ledger
-from launcher.worker.log import Log
 from launcher.worker.metrics.collect import Metrics, last_step, step_of
 from launcher.worker.outcome import EndingSigns, classify, explain
 from launcher.worker.processes import keeper, tree
@@ -72,20 +70,17 @@ class RunningAttempt:
         launch: Launch,
         spec: RunSpec,
         placement: Placement,
-        record: Attempt,
-        log: Log,
+        record: AttemptRecord,
         signals: Signals,
-        hold: Hold,
     ) -> None:
         self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
-        self.log, self.signals, self._hold = log, signals, hold
-        self.record = AttemptRecord(record, folder.of_attempt(record.number), hold, log)
-        self.number, self.dir = record.number, folder.attempt_dir(record.number)
+        self.record, self.log, self.signals = record, record.log, signals
+        self.number, self.dir = record.current.number, folder.attempt_dir(record.current.number)
         self._sync: Optional[Sync] = None
         self._holding: Optional[Holding] = None
         self._contender: Optional[Contender] = None
         self._box: Optional[tree.Box] = None
-        self._ledger = Ledger(launch.budget, record) if launch.budget else None
+        self._ledger = Ledger(launch.budget, record.current) if launch.budget else None
         limit = spec.limits.max_runtime_s
         # Only a scheduler's limit also counts the time spent fetching and storing.
         self._hard_end = time.monotonic() + limit if limit and placement.job_id else math.inf
@@ -111,7 +106,7 @@ class RunningAttempt:
         except _Stopped as stop:
             marked = self.folder.why(self.launch.number, "cancel") if stop.reason == State.CANCELLED else None
             ending = self.record.ended_early(*states.when_gone(stop.reason), marked)
-        self._hold.check()
+        self.record.check_folder()
         ending = self._store(self._sync, ending) if self._sync else ending
         if self._ledger:
             with contextlib.suppress(OSError):
@@ -147,7 +142,7 @@ class RunningAttempt:
 
         self._sync = Sync(self.spec, self.folder, self.launch, lambda: self.record.current, self.log.remark)
         other = self._wait_for(self._sync.begin)
-        self.launch = self._hold.with_uid(self._sync.uid)
+        self.launch = self.record.with_uid(self._sync.uid)
         if other and other.state == State.COMPLETED:
             self.record.update(metrics=other.metrics)
             return self.record.ended_early(State.COMPLETED, None, f"completed on {other.worker.host}")
@@ -199,7 +194,7 @@ class RunningAttempt:
     def _judge(self, ending: Ending, start: StartingPoint, kills: Optional[int]) -> Attempt:
         """The record of a job that has ended. `kills` is the kernel's count of kills for memory before it began."""
         folder = self.folder
-        self._hold.check()
+        self.record.check_folder()
         self.metrics.poll(final=True)
         self._note_first_step()
         for flaw in self.metrics.flaws():
@@ -336,8 +331,7 @@ class RunningAttempt:
         thread.start()
         give_up = max(self._hard_end, time.monotonic() + _HURRIED_S) if finishing else self._hard_end
         while thread.is_alive():
-            if self.record.age_s > process.HEARTBEAT_S:
-                self.record.try_save()
+            self.record.beat()
             thread.join(0.25)
             stop = self._stop() if thread.is_alive() else None
             if stop and (stop.at_once or not finishing):
@@ -350,7 +344,7 @@ class RunningAttempt:
         return result
 
     def _poll(self) -> bool:
-        self._hold.check()
+        self.record.check_folder()
         self._serve_waiters()
         alive = self.metrics.poll()
         self._compare(self.metrics.latest)
@@ -366,7 +360,7 @@ class RunningAttempt:
 
     def _stop(self, *, final: bool = False) -> Optional[Stop]:
         folder, number, caught = self.folder, self.launch.number, self.signals.caught
-        self._hold.check()
+        self.record.check_folder()
         if not final:
             # A newer launch or claim means that another machine took us for dead: two must never write one run.
             is_taken = os.path.exists(folder.of_launch(number + 1)) or (self._sync and self._sync.overtaken)

@@ -7,7 +7,6 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from launcher.base import process
 from launcher.runs import states
 from launcher.runs.folder import Attempt, uid_of
 from launcher.runs.spec import Limits, Program
@@ -95,8 +94,7 @@ def _ask_mlflow(
     job = prepare(finder, values, own, placement, attempt.log, launch.code.snapshot if launch.code else None)
 
     def beat() -> bool:
-        if record.age_s > process.HEARTBEAT_S:
-            record.try_save()
+        record.beat()
         return True
 
     supervisor = Supervisor(_LIMITS, f"{own}/stop", attempt.log, attempt.signals, Watch(None, beat, stop))
