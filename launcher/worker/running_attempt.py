@@ -73,7 +73,10 @@ class RunningAttempt:
         record: AttemptRecord,
         signals: Signals,
     ) -> None:
-        self.folder, self.launch, self.spec, self.placement = folder, launch, spec, placement
+        self.folder, self.launch, self.spec = folder, launch, spec
+        self.snapshot = launch.code.snapshot if launch.code else None
+        self._marker = {tree.MARKER: tree.marker(record.current.worker)}
+        self.placement = replace(placement, variables={**placement.variables, **self._marker})
         self.record, self.log, self.signals = record, record.log, signals
         self.number, self.dir = record.current.number, folder.attempt_dir(record.current.number)
         self._sync: Optional[Sync] = None
@@ -84,6 +87,16 @@ class RunningAttempt:
         limit = spec.limits.max_runtime_s
         # Only a scheduler's limit also counts the time spent fetching and storing.
         self._hard_end = time.monotonic() + limit if limit and placement.job_id else math.inf
+
+    @property
+    def uid(self) -> str:
+        return uid_of(self.launch.uid, self.spec.name, self.spec.hash, self.launch.generation)
+
+    def run_values(self, start: StartingPoint, port: int) -> Values:
+        return run_values(
+            self.spec, self.launch.id, self.folder, self.number, now=time.time(), resume_from=start.resume_from,
+            port=port, inputs=start.inputs, parent_checkpoint=start.parent_checkpoint, uid=self.uid,
+        )  # fmt: skip
 
     def execute(self, locks: Sequence[int]) -> Attempt:
         for remark in self.placement.remarks:
@@ -177,17 +190,12 @@ class RunningAttempt:
         stopped = (step_of(self.record.current.metrics) or last_step(folder)) if resumes else None
         self._restart_warning = partial(restart_warning, stopped=stopped, resumed=start.own)
         kills = oom_kills()
-        snapshot = self.launch.code.snapshot if self.launch.code else None
-        own_folder = working_folder(self.spec, folder, self.number, snapshot, self.record.mention)
+        own_folder = working_folder(self.spec, folder, self.number, self.snapshot, self.record.mention)
         with own_folder as self.spec, reserve_port() as port:
-            if self.spec.tracker and (refusal := join_tracker(self, start, self._stop)):
+            if self.spec.tracker and (refusal := join_tracker(self, start)):
                 return refusal
-            values = run_values(
-                self.spec, self.launch.id, folder, self.number, now=time.time(), resume_from=start.resume_from,
-                port=port, inputs=start.inputs, parent_checkpoint=start.parent_checkpoint,
-                uid=uid_of(self.launch.uid, self.spec.name, self.spec.hash, self.launch.generation),
-            )  # fmt: skip
-            self.spec, values = with_rendezvous(self.spec, {**values, "master_addr": self.placement.master_addr})
+            values = {**self.run_values(start, port), "master_addr": self.placement.master_addr}
+            self.spec, values = with_rendezvous(self.spec, values)
             ending = self._supervise(values, locks)
         return self._judge(ending, start, kills)
 
@@ -201,7 +209,7 @@ class RunningAttempt:
             self.log.remark(flaw)
         # A scheduler's TERM reaches the job too, which may have exited before we noticed ours.
         # And the reason that the job was given may have been a guess.
-        late, warned = self._stop(final=True), ending.warned
+        late, warned = self.why_stop(final=True), ending.warned
         if late and (warned in (None, "preempted", "timeout") or late.reason == State.CANCELLED):
             warned = late.reason
         exit_code = true_exit_code(self.dir, ending.exit_code)
@@ -234,27 +242,24 @@ class RunningAttempt:
     def _supervise(self, values: Values, locks: Sequence[int]) -> Ending:
         spec, placement = self.spec, self.placement
         os.makedirs(values["checkpoint_dir"], exist_ok=True)
-        snapshot = self.launch.code.snapshot if self.launch.code else None
-        mark = {tree.MARKER: tree.marker(self.record.current.worker)}
-        marked = replace(placement, variables={**placement.variables, **mark})
-        job = prepare(spec, values, self.dir, marked, self.log, snapshot)
+        job = prepare(spec, values, self.dir, placement, self.log, self.snapshot)
         self.record.update(command=job.argv, resumed_from=values["resume_from"])
         self.record.save()
         self._box = job.box
         self._compare({}, has_job=False)
-        stop = self._stop()
+        stop = self.why_stop()
         # A cancel that saw no attempt has said that none will run.
         if stop and stop.reason in (State.CANCELLED, states.PAUSED):
             raise _Stopped(stop.reason)
         argv, env = job.argv, job.env
         if placement.spread:
-            records.write(f"{self.dir}/{ORDERS}", Orders(spec, values, placement.threads, snapshot))
-            argv, env = (*placement.spread, self.dir), {**os.environ, **mark}
+            records.write(f"{self.dir}/{ORDERS}", Orders(spec, values, placement.threads, self.snapshot))
+            argv, env = (*placement.spread, self.dir), {**os.environ, **self._marker}
         self.metrics = Metrics(spec.reporting, self.folder, values, labelled=bool(placement.spread))
         scan = self.metrics.scan_log if self.metrics.has_regexes else None
         spread_in = self.folder.path if placement.spread else None
         self._usage = UsageWatch(spec, placement.devices, self.log.remark, job.box, spread_in)
-        watch = Watch(scan, self._poll, self._stop, self.record.note_stop, partial(self._usage.is_idle, self.dir))
+        watch = Watch(scan, self._poll, self.why_stop, self.record.note_stop, partial(self._usage.is_idle, self.dir))
         supervisor = Supervisor(spec.limits, values["stop_file"], self.log, self.signals, watch)
         self._began = time.time()
         if not (scan or job.box):  # what no worker has read of the log is lost, and a container's client may not wait
@@ -333,7 +338,7 @@ class RunningAttempt:
         while thread.is_alive():
             self.record.beat()
             thread.join(0.25)
-            stop = self._stop() if thread.is_alive() else None
+            stop = self.why_stop() if thread.is_alive() else None
             if stop and (stop.at_once or not finishing):
                 raise _Stopped(stop.reason)
             if thread.is_alive() and time.monotonic() > give_up:
@@ -358,7 +363,8 @@ class RunningAttempt:
             self.record.try_save()  # tried again at the next poll
         return alive
 
-    def _stop(self, *, final: bool = False) -> Optional[Stop]:
+    def why_stop(self, *, final: bool = False) -> Optional[Stop]:
+        """Why the job is to stop, if it is. With `final` it has ended, and only the scheduler is asked."""
         folder, number, caught = self.folder, self.launch.number, self.signals.caught
         self.record.check_folder()
         if not final:
@@ -367,7 +373,7 @@ class RunningAttempt:
             if is_taken or folder.is_marked(number, "kill"):
                 return Stop(State.CANCELLED, at_once=True)
             if signal.SIGINT in caught or folder.is_marked(number, "cancel"):
-                state, _, why = states.when_cancelled(self.folder.why(self.launch.number, "cancel"))
+                state, _, why = states.when_cancelled(folder.why(number, "cancel"))
                 return Stop(State.CANCELLED, label=f"stopped early ({why})" if state == State.STOPPED else "")
             if self._ledger and self._ledger.is_spent():
                 return Stop("budget")

@@ -5,17 +5,15 @@ import os
 import re
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 from launcher.runs import states
-from launcher.runs.folder import Attempt, uid_of
+from launcher.runs.folder import Attempt
 from launcher.runs.spec import Limits, Program
 from launcher.runs.states import State
 from launcher.worker.command.prepare import prepare
-from launcher.worker.command.values import run_values
-from launcher.worker.processes import tree
 from launcher.worker.starting_point import StartingPoint
-from launcher.worker.supervise import Stop, Supervisor, Watch
+from launcher.worker.supervise import Supervisor, Watch
 from launcher.worker.trackers import files, variables
 from launcher.worker.trackers.job_python import python_of
 
@@ -26,28 +24,23 @@ _LIMITS = Limits(max_runtime_s=1800.0, grace_s=2.0)  # long enough for a contain
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
-def join_tracker(
-    attempt: "RunningAttempt", start: StartingPoint, stop: Callable[[], Optional[Stop]]
-) -> Optional[Attempt]:
+def join_tracker(attempt: "RunningAttempt", start: StartingPoint) -> Optional[Attempt]:
     """Add the tracker's variables to the attempt's spec. Returns an ending if the job must not start."""
-    spec, launch = variables.with_shell_settings(attempt.spec), attempt.launch
-    uid = uid_of(launch.uid, spec.name, spec.hash, launch.generation)
+    spec = variables.with_shell_settings(attempt.spec)
     if spec.tracker == "wandb":
-        attempt.spec = variables.for_wandb(spec, attempt.folder, uid)
+        attempt.spec = variables.for_wandb(spec, attempt.folder, attempt.uid)
         return None
     attempt.spec = variables.for_mlflow(spec, attempt.folder)
-    return None if variables.is_given(spec, "MLFLOW_RUN_ID") else _join_mlflow(attempt, start, stop, uid)
+    return None if variables.is_given(spec, "MLFLOW_RUN_ID") else _join_mlflow(attempt, start)
 
 
-def _join_mlflow(
-    attempt: "RunningAttempt", start: StartingPoint, stop: Callable[[], Optional[Stop]], uid: str
-) -> Optional[Attempt]:
+def _join_mlflow(attempt: "RunningAttempt", start: StartingPoint) -> Optional[Attempt]:
     spec, record, began = attempt.spec, attempt.record, time.monotonic()
     files.settle_mlflow_folder(attempt.folder)
     attempt.log.remark("job.tracker: looking for this run in MLflow")
-    answer, warned = _ask_mlflow(attempt, start, stop, uid)
-    if warned and (reason := stop()):
-        return record.ended_early(*states.when_gone(reason.reason), None)
+    answer, warned = _ask_mlflow(attempt, start)
+    if warned and (stop := attempt.why_stop()):
+        return record.ended_early(*states.when_gone(stop.reason), None)
     if answer.get("is_missing"):
         fix = "Install mlflow there, or set job.python to an interpreter that has it"
         why = f"job.tracker: {python_of(spec.program)} cannot use MLflow ({answer['error']}). {fix}"
@@ -73,31 +66,24 @@ def _join_mlflow(
     return None
 
 
-def _ask_mlflow(
-    attempt: "RunningAttempt", start: StartingPoint, stop: Callable[[], Optional[Stop]], uid: str
-) -> tuple[dict[str, Any], Optional[str]]:
+def _ask_mlflow(attempt: "RunningAttempt", start: StartingPoint) -> tuple[dict[str, Any], Optional[str]]:
     """Run find_mlflow_run.py as the job would be run. Returns its answer, and why it was stopped, if it was."""
     import pkgutil
 
-    spec, launch, record, own = attempt.spec, attempt.launch, attempt.record, f"{attempt.dir}/tracker"
+    spec, own = attempt.spec, f"{attempt.dir}/tracker"
     os.makedirs(own, exist_ok=True)
     script = (pkgutil.get_data(__package__, "find_mlflow_run.py") or b"").decode()
-    words = (f"{own}/answer.json", uid, variables.group_of(spec), variables.name_of(spec), launch.id)
+    words = (f"{own}/answer.json", attempt.uid, variables.group_of(spec), variables.name_of(spec), attempt.launch.id)
     python = python_of(spec.program)
     finder = replace(spec, program=Program("command", (python, "-c", script), spec.program.workdir, python, words))
-    values = run_values(
-        spec, launch.id, attempt.folder, attempt.number, now=time.time(), resume_from=start.resume_from, port=0,
-        inputs=start.inputs, parent_checkpoint=start.parent_checkpoint, uid=uid,
-    )  # fmt: skip
-    marked = {**attempt.placement.variables, tree.MARKER: tree.marker(record.current.worker)}
-    placement = replace(attempt.placement, variables=marked, spread=())
-    job = prepare(finder, values, own, placement, attempt.log, launch.code.snapshot if launch.code else None)
+    placement = replace(attempt.placement, spread=())
+    job = prepare(finder, attempt.run_values(start, port=0), own, placement, attempt.log, attempt.snapshot)
 
     def beat() -> bool:
-        record.beat()
+        attempt.record.beat()
         return True
 
-    supervisor = Supervisor(_LIMITS, f"{own}/stop", attempt.log, attempt.signals, Watch(None, beat, stop))
+    supervisor = Supervisor(_LIMITS, f"{own}/stop", attempt.log, attempt.signals, Watch(None, beat, attempt.why_stop))
     ending = supervisor.run(job.argv, job.cwd, job.env, (), box=job.box)
     try:
         with open(words[0], "rb") as file:
