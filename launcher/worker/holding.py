@@ -1,6 +1,7 @@
 """Hold a running job's checkpoints for the stages that wait for them, and say so to whoever starts their children."""
 
 import collections
+import functools
 import queue
 import threading
 import time
@@ -38,8 +39,7 @@ class Holding:
         self.first_step = (spec.origin.step or 0) if spec.origin and spec.origin.is_fork else 0
         self._launch, self._announce, self._log = launch, announce, log
         self._remarks: queue.SimpleQueue[str] = queue.SimpleQueue()  # the log has one writer
-        self._said: set[str] = set()
-        self.say: Callable[[str], None] = self._remarks.put
+        self.say_once = functools.cache(self._remarks.put)
         self._waiting: list[PendingFolder] = []
         self._threads: list[threading.Thread] = []
         self._news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False: there will be no more
@@ -105,7 +105,7 @@ class Holding:
                 self.held.use(step, user)
             self.held.publish(draft, save.checkpoint, step, save.pointers)
         except OSError as error:
-            self.say(f"{save.checkpoint.name} cannot be held for the stages that wait for it: {error}")
+            self.say_once(f"{save.checkpoint.name} cannot be held for the stages that wait for it: {error}")
             for user in users:
                 self.held.release(step, user)
         else:
@@ -138,7 +138,7 @@ class Holding:
         try:
             look()
         except Exception as error:  # no fault here may harm the training
-            self.say(f"cannot hold checkpoints for the stages that wait for them: {error}")
+            self.say_once(f"cannot hold checkpoints for the stages that wait for them: {error}")
             return False
         return True
 
@@ -149,9 +149,7 @@ class Holding:
 
     def _report(self) -> None:
         while not self._remarks.empty():
-            if (remark := self._remarks.get()) not in self._said:
-                self._said.add(remark)
-                self._log.remark(remark)
+            self._log.remark(self._remarks.get())
 
 
 def _takes_checkpoints(pending: PendingFolder) -> bool:

@@ -1,7 +1,7 @@
 """Find the checkpoint that an attempt starts from."""
 
 import os
-from typing import Optional, Protocol
+from typing import TYPE_CHECKING, Optional
 
 from launcher.base.problems import some
 from launcher.runs.folder import RunFolder
@@ -10,6 +10,9 @@ from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints, r
 from launcher.storage.checkpoints.naming import counts_epochs, is_logged, is_result
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.sync.other_files import other_files
+
+if TYPE_CHECKING:
+    from launcher.storage.checkpoints.stored_checkpoints import Stored
 
 _SMALL_FALL = 5
 
@@ -52,17 +55,8 @@ def restart_warning(first: Optional[float], stopped: Optional[float], resumed: O
     return f"the job had reached step {stopped or saved:.0f}, but went on from step {first:.0f}. {fix}"
 
 
-class Saved(Protocol):
-    """A checkpoint on disk or in a store."""
-
-    @property
-    def step(self) -> Optional[int]: ...
-
-    @property
-    def modified_ns(self) -> int: ...
-
-
-def is_newer(after: Optional[Saved], before: Optional[Saved]) -> bool:
+def is_newer(after: "Checkpoint | Stored | None", before: Optional[Checkpoint]) -> bool:
+    """Whether it has the higher step, or was saved later if either has none."""
     if after is None or before is None:
         return after is not None
     if after.step is not None and before.step is not None:

@@ -7,12 +7,11 @@ import contextlib
 import os
 import time
 from dataclasses import replace
-from typing import Callable, Optional, Protocol
+from typing import TYPE_CHECKING, Optional
 
-from launcher.runs.folder import RunFolder
-from launcher.runs.spec import Checkpoints, RunSpec
+from launcher.runs.spec import Checkpoints
 from launcher.storage.checkpoints import naming
-from launcher.storage.checkpoints.held import Held, HeldFolder, Stamps, discard, stamps_of
+from launcher.storage.checkpoints.held import Held, Stamps, discard, stamps_of
 from launcher.storage.checkpoints.layouts import QUIET_S, Checkpoint, Memory, find_checkpoints, resume_order
 from launcher.storage.checkpoints.pointers import pointers_to
 from launcher.worker.command.values import checkpoint_dir
@@ -21,28 +20,17 @@ from launcher.worker.metrics.report_times import JUST_AFTER_S, ReportTimes
 from launcher.worker.saves import PATIENCE_S, Save, age_s
 from launcher.worker.sync.restless import is_closed
 
-
-class Taker(Protocol):
-    spec: RunSpec
-    folder: RunFolder
-    held: HeldFolder
-    first_step: int
-    began: float  # when this attempt's job did
-    resumed_from: Optional[str]
-    say: Callable[[str], None]
-
-    def users_of(self, step: int, coming: list[int]) -> list[str]: ...
-
-    def take(self, save: Save, step: int) -> None: ...
+if TYPE_CHECKING:
+    from launcher.worker.holding import Holding
 
 
 class SaveWatch:
-    def __init__(self, taker: Taker, closed_file: str) -> None:
+    def __init__(self, holding: "Holding", closed_file: str) -> None:
         """`closed_file` is one that nobody writes, to learn whether this disk can tell so."""
-        self._taker, self._held = taker, taker.held
-        self._directory = checkpoint_dir(taker.spec, taker.folder)
+        self._holding, self._held = holding, holding.held
+        self._directory = checkpoint_dir(holding.spec, holding.folder)
         self._can_tell = is_closed(closed_file) and os.stat(closed_file).st_dev == os.stat(self._directory).st_dev
-        self._reports, self._memory = ReportTimes(taker.folder), Memory()
+        self._reports, self._memory = ReportTimes(holding.folder), Memory()
         self._sightings = self._noted = self._held.sightings()
         self._torn = set(self._sightings.doubted)  # by an earlier attempt
         self._open: list[Save] = []  # not proven yet, oldest first
@@ -55,7 +43,7 @@ class SaveWatch:
         self.cost_s = 0.0  # of the last look, without copying
 
     def look(self, *, is_last: bool = False) -> None:
-        how, started = self._taker.spec.reporting.checkpoints or Checkpoints(), time.monotonic()
+        how, started = self._holding.spec.reporting.checkpoints or Checkpoints(), time.monotonic()
         found = find_checkpoints(self._directory, how.pattern, how.layout, memory=self._memory)
         self._reports.read()
         followed, earlier, self._stamps = self._to_follow(found), self._stamps, {}
@@ -91,7 +79,7 @@ class SaveWatch:
     def end(self, exit_code: int, was_stopped: bool, ended_at: float) -> None:
         """Take the last look, and decide on what the job saved in its last moments."""
         if exit_code == 0 and not was_stopped:  # it could load what it resumed from
-            self._torn = {one for one in self._torn if f"{self._directory}/{one.name}" != self._taker.resumed_from}
+            self._torn = {one for one in self._torn if f"{self._directory}/{one.name}" != self._holding.resumed_from}
         self.look(is_last=True)
         for save in list(self._open):
             previous = self._previous.get(_series(save))
@@ -157,9 +145,9 @@ class SaveWatch:
     def _is_torn(self, one: Checkpoint) -> bool:
         """Whether an earlier attempt left it in doubt. A job that goes on from it shows that it is whole."""
         version = Held(one.name, one.modified_ns)
-        if version in self._torn and one.path == self._taker.resumed_from:
+        if version in self._torn and one.path == self._holding.resumed_from:
             reported = self._reports.step_at(time.time())
-            has_gone_on = reported != self._reports.step_at(self._taker.began) and (reported or 0) > (one.step or 0)
+            has_gone_on = reported != self._reports.step_at(self._holding.began) and (reported or 0) > (one.step or 0)
             if has_gone_on or any(step > (one.step or 0) for step in self._open_steps()):
                 self._torn.discard(version)
         return version in self._torn
@@ -171,7 +159,7 @@ class SaveWatch:
         """Take the provisional copy, if it may be wanted and is not there. False if the save has just changed."""
         one = save.checkpoint
         if not save.draft and not save.has_failed:
-            if self._has_steps if one.step is None else not self._taker.users_of(one.step, self._open_steps()):
+            if self._has_steps if one.step is None else not self._holding.users_of(one.step, self._open_steps()):
                 return True
             try:
                 save.pointers = pointers_to(one)
@@ -180,7 +168,7 @@ class SaveWatch:
             except FileNotFoundError:
                 return False
             except OSError as error:
-                self._taker.say(f"{one.name} cannot be held for the stages that wait for it: {error}")
+                self._holding.say_once(f"{one.name} cannot be held for the stages that wait for it: {error}")
                 save.has_failed = True
         elif save.pointers and not save.pointers["trackers"]:  # they are written after the checkpoint
             with contextlib.suppress(OSError):
@@ -207,29 +195,29 @@ class SaveWatch:
             self._done.add(step)
         self._previous[_series(save)] = save
         if step is not None and save.draft and not is_repeat:
-            self._taker.take(save, step)
+            self._holding.take(save, step)
         self._drop(save)
 
     def _step_of(self, save: Save) -> Optional[int]:
         """The step of a version that has none in its name. None if that can no longer be told."""
-        taker, saved = self._taker, save.checkpoint.modified_ns / 1e9
-        if taker.spec.files.init_from and not self._sightings.unnumbered and saved < taker.began:
-            self._sightings = replace(self._sightings, step=taker.first_step)
+        holding, saved = self._holding, save.checkpoint.modified_ns / 1e9
+        if holding.spec.files.init_from and not self._sightings.unnumbered and saved < holding.began:
+            self._sightings = replace(self._sightings, step=holding.first_step)
             return None  # it is the one that the run was given
         if self._reports.known_from > saved + JUST_AFTER_S and self._reports.step_at(time.time()) is not None:
-            taker.say(f"{save.checkpoint.name} was saved at an unknown step; stages begin with its next version")
+            holding.say_once(f"{save.checkpoint.name} was saved at an unknown step; stages begin with its next version")
             return None
         step: Optional[float] = self._reports.step_at(max(saved, self._reports.known_from))
         if step is None:
-            step = step_of(file_metrics(taker.spec.reporting, taker.folder.path))
-        return max(self._sightings.step, taker.first_step) + 1 if step is None else int(step)
+            step = step_of(file_metrics(holding.spec.reporting, holding.folder.path))
+        return max(self._sightings.step, holding.first_step) + 1 if step is None else int(step)
 
     def _drop(self, save: Save, why: str = "") -> None:
         self._open.remove(save)
         if save.draft:
             discard(save.draft)
             if why:
-                self._taker.say(f"no stage gets {save.checkpoint.name}: {why}")
+                self._holding.say_once(f"no stage gets {save.checkpoint.name}: {why}")
 
     def _note(self, unproven: list[Held]) -> None:
         """Tell those who start the children what they cannot see on the disk."""
