@@ -5,6 +5,7 @@ trainer overwrites in place.
 """
 
 import contextlib
+import functools
 import shutil
 import threading
 import time
@@ -19,8 +20,8 @@ from launcher.storage.checkpoints.layouts import Checkpoint, resume_order
 from launcher.storage.checkpoints.pushing import Superseded
 from launcher.storage.stored_runs import StoredRun
 from launcher.storage.stores import open_store
+from launcher.storage.stores.common import join
 from launcher.storage.stores.protocol import Damaged, StoreError
-from launcher.storage.transfer import push_folder
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.resume import newest_checkpoint
 from launcher.worker.sync import other_files
@@ -50,14 +51,13 @@ class Sync:
         self._current, self._say, self._kept = current, say, folder.own("kept")
         self._store = open_store(spec.storage.uri or self._kept, spec.storage.endpoint_url)
         self._record = RecordSync(spec, folder, launch, current(), self._store) if spec.storage.uri else None
-        self._results = ResultSync(spec, folder, self._store, self._record.prefix) if self._record else None
-        staging = folder.own("staging")
-        self._others = OtherSync(self._store, self._record.prefix, self._directory, staging) if self._record else None
-        prefix = f"{self._record.prefix}/checkpoints" if self._record else "checkpoints"
-        self._checkpoints = CheckpointSync(spec, folder, self._store, prefix, say)
+        prefix = self._record.prefix if self._record else ""
+        self._checkpoints = CheckpointSync(spec, folder, self._store, join(prefix, "checkpoints"), say)
+        self._results = ResultSync(spec, folder, self._store, prefix)
+        self._others = OtherSync(self._store, prefix, self._directory, folder.own("staging"))
         self._job_ended, self._closed = threading.Event(), threading.Event()
         self._uploader = threading.Thread(target=self._upload_while_running, daemon=True)
-        self.claimed = False
+        self._has_claimed = False
 
     @property
     def uid(self) -> str:
@@ -71,12 +71,10 @@ class Sync:
             if other:
                 return other
             threading.Thread(target=self._beat, args=(self._record,), daemon=True).start()
-        self.claimed = True
-        if self._record:
+            self._has_claimed = True
             with contextlib.suppress(StoreError):  # many keys may write, but not list unfinished uploads
                 self._store.abort_uploads(self._record.prefix)
             self._record.restore_metrics()
-        if self._results:
             self._results.restore()
         was_empty = not any(other_files.other_files(self._directory)[0])
         fetched = self._checkpoints.restore()
@@ -120,22 +118,19 @@ class Sync:
             self._uploader.join()
         self._given_up.set()
         for checkpoint in self._checkpoints.unsent(found, all_of_them=completed):
-            self._check_hold()
+            self._check_claim()
             if not self._checkpoints.send(checkpoint, lambda: record.files_and_record(self._metrics())):
                 found.remove(checkpoint)  # it goes with the other files instead
         if self._uploader.ident:
             self._uploader.join(None if completed else _LOOK_S)
-        self._check_hold()
+        self._check_claim()
         self._checkpoints.prune()
-        if self._results:
-            self._results.send_all()
+        self._results.send_all()
         torn = [] if completed else newest_checkpoint(self._spec, self._folder)[1]
         names, odd = other_files.other_files(self._directory, {name for one in (*found, *torn) for name in one.members})
         names = names if completed else other_files.without_drafts(names)
         if names:
-            push_folder(self._store, f"{record.prefix}/{other_files.FOLDER}", self._directory, only=names)
-            if self._others:
-                self._others.drop_rotated(names)
+            self._others.send_all(names)
             self._say(f"stored {some(names)} in {self._store.uri}")
         for one in torn:
             self._say(f"{one.name} was not stored: {one.why}")
@@ -149,12 +144,13 @@ class Sync:
                 self._say(f"job.outputs: {pattern} matches nothing")
 
     def close(self, ending: Attempt) -> None:
+        """End the heartbeat, and record the ending in the store."""
         self._closed.set()
-        if self._record and self.claimed:
-            self._check_hold()
+        if self._record and self._has_claimed:
+            self._check_claim()
             self._record.beat(ending.metrics, ending=ending)
 
-    def _check_hold(self) -> None:
+    def _check_claim(self) -> None:
         self.overtaken = self.overtaken or bool(self._record and self._record.is_overtaken())
         if self.overtaken:
             raise StoreError("another machine has taken the run over")
@@ -166,7 +162,7 @@ class Sync:
         # In a thread of its own, since one checkpoint's upload can outlast many heartbeats.
         while not self._closed.wait(record.period_s) and not self.overtaken:
             try:
-                self._check_hold()
+                self._check_claim()
                 record.beat(self._metrics())
             except OSError as error:
                 self._say(f"no heartbeat reached {self._store.uri}: {error}")
@@ -178,32 +174,29 @@ class Sync:
 
         def small() -> Mapping[str, bytes]:
             go_on()
-            if not (self._record and self._results):
+            if not self._record:
                 return {}
             return {**self._results.changed(), **self._record.files_and_record(self._metrics())}
 
         self._sending = checkpoint
         try:
             if not self._job_ended.is_set():
-                self._check_hold()
-                if self._checkpoints.send(checkpoint, small, go_on) and self._results:
+                self._check_claim()
+                if self._checkpoints.send(checkpoint, small, go_on):
                     self._results.mark_sent()
         finally:
             self._sending = None
 
     def _send_others_while_running(self, found: list[Checkpoint]) -> None:
-        checked = False
+        check_claim_once = functools.cache(self._check_claim)  # a round with no files asks the store nothing
 
         def go_on(_: int) -> None:
-            nonlocal checked
             if self._job_ended.is_set():
                 raise Superseded
-            if not checked:
-                checked = True
-                self._check_hold()
+            check_claim_once()
 
         with contextlib.suppress(Superseded):
-            if self._others and (new := self._others.send_if_due(found, go_on)):
+            if self._record and (new := self._others.send_if_due(found, go_on)):
                 self._say(f"stored {some(new)} in {self._store.uri}")
 
     def _upload_while_running(self) -> None:

@@ -36,19 +36,24 @@ class OtherSync:
             return []
         names = other_files.other_files(self._directory, {name for one in found for name in one.members})[0]
         os.makedirs(self._staging, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="push-", dir=self._staging) as held:
-            stamps = self._hold(other_files.without_drafts(names), held, progress)
+        with tempfile.TemporaryDirectory(prefix="push-", dir=self._staging) as copies:
+            stamps = self._copy_changed(other_files.without_drafts(names), copies, progress)
             if stamps:
-                push_folder(self._store, self._prefix, held, only=list(stamps), progress=progress)
+                push_folder(self._store, self._prefix, copies, only=list(stamps), progress=progress)
         new = sorted(stamps.keys() - self._sent.keys())
         self._sent.update(stamps)
-        self.drop_rotated(new)
+        self._drop_rotated(new)
         now = time.monotonic()
         pause_s = min(max(_SHORTEST_PAUSE_S, (now - self._began) / 10), _LONGEST_PAUSE_S)
         self._due = now + max(pause_s, 5 * (now - began), _WRITES_A_ROUND * self._store.pace_s * bool(stamps))
         return new
 
-    def drop_rotated(self, stored: list[str]) -> None:
+    def send_all(self, names: list[str]) -> None:
+        """Upload these files from where they lie. Call it once the job has ended."""
+        push_folder(self._store, self._prefix, self._directory, only=names)
+        self._drop_rotated(names)
+
+    def _drop_rotated(self, stored: list[str]) -> None:
         """Delete from the store what the job has deleted, if one of `stored` has taken its place."""
         renewed = set(map(naming.series, stored))
         replaced = (name for name in self._sent if naming.series(name) in renewed)
@@ -57,18 +62,18 @@ class OtherSync:
             push_folder(self._store, self._prefix, self._directory, only=[])  # takes them off the manifest
             self._sent = {name: self._sent[name] for name in self._sent.keys() - set(gone)}
 
-    def _hold(self, names: list[str], held: str, progress: Progress) -> dict[str, tuple[int, int]]:
+    def _copy_changed(self, names: list[str], copies: str, progress: Progress) -> dict[str, tuple[int, int]]:
         """Copy the changed files that are not being written, and return their stamps."""
         stamps = {}
         for name in names:
             progress(0)
-            path, copy = os.path.join(self._directory, name), os.path.join(held, name)
+            path, copy = os.path.join(self._directory, name), os.path.join(copies, name)
             with contextlib.suppress(FileNotFoundError):  # the job has just deleted it
                 size, modified_ns = before = stamp(path)
                 if before == self._sent.get(name) or not size or (naming.is_result(name) and size > _LARGEST_RESULT):
                     continue
                 if abs(time.time() - modified_ns / 1e9) > QUIET_S or is_closed(path):
-                    require_space(held, size)
+                    require_space(copies, size)
                     os.makedirs(os.path.dirname(copy), exist_ok=True)
                     shutil.copyfile(path, copy)
                     if stamp(path) == before:

@@ -1,4 +1,4 @@
-"""An attempt's hold on its run in the store: the claim, the heartbeat, and the metrics, log and outputs."""
+"""An attempt's run in the store: the claim, the heartbeat, and the metrics, log and outputs."""
 
 import contextlib
 import glob
