@@ -10,6 +10,11 @@ from launcher.runs.states import MORE_MEMORY, STUCK, State
 from launcher.worker.command.values import fill_text
 
 YIELD_EXIT = 75
+_EXPLANATIONS = {
+    "host_oom": f"it was killed for using too much memory; {MORE_MEMORY}",
+    "stalled": "it was silent for longer than job.stall_timeout",
+    "idle": "its GPUs did nothing for longer than job.idle_timeout",
+}
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,8 @@ def file_says_complete(when: CompleteWhen, run_dir: str) -> bool:
 
 
 def explain(signs: EndingSigns, cause: Optional[str]) -> Optional[str]:
+    """What to tell the user of a cause, if its name is not enough."""
     unmet = "it exited 0 with job.complete_when unmet"
     if cause == "no_progress":
         return f"{'it reached its time limit' if signs.warned else unmet}, and wrote no newer checkpoint"
-    if cause == "host_oom":
-        return f"it was killed for using too much memory; {MORE_MEMORY}"
-    if cause == "stalled":
-        return "it was silent for longer than job.stall_timeout"
-    if cause == "idle":
-        return "its GPUs did nothing for longer than job.idle_timeout"
-    return unmet if cause == "timeout" and not signs.warned else None
+    return unmet if cause == "timeout" and not signs.warned else _EXPLANATIONS.get(cause or "")
