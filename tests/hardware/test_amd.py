@@ -12,6 +12,7 @@ from launcher.hardware.facts import Gpu
 from launcher.hardware.gpus import CUDA, HIP, ROCR, device_env, find_gpus
 from launcher.hardware.machine import this_machine
 from launcher.runs.spec import Cluster, Container, Program, Resources, RunSpec
+from launcher.worker.command.prepare import Placement
 from launcher.worker.containers.enclosure import enclose
 
 GIB = 2**30
@@ -90,7 +91,7 @@ def test_the_pool_leases_the_cards_that_are_free(three):
 def test_an_engine_gets_the_cards_under_the_same_numbers(three):
     program, box = Program("command", ("train",), "/code"), Container("image", "podman")
     spec = RunSpec("n", "/runs", "a", "0", {}, program, container=box, resources=Resources(gpus=1))
-    argv, env = enclose(spec, "launcher-1", ["train"], {HIP: "2"}, [], {})
+    argv, env = enclose(spec, "launcher-1", ["train"], {HIP: "2"}, [], {}, Placement())
     devices = [word.removeprefix("--device=/dev/") for word in argv if word.startswith("--device=")]
     assert devices == ["kfd", "dri/renderD130", "dri/renderD132", "dri/renderD138"]
     assert env[f"LAUNCHER_ENV_{HIP}"] == "2"

@@ -74,7 +74,7 @@ def describe(
 ) -> Prepared:
     """How the job would be started. Writes nothing."""
     command = build_command(spec.program, values, folder, spread=bool(placement.spread))
-    config = command.config
+    argv, config = placement.shell or command.argv, command.config
     has_file = config is not None or CONFIG in repr((spec.program, spec.environment.values))
     values = {**values, "config": config_path(spec.program, folder) if has_file else None}
     if has_file and config is None:
@@ -87,7 +87,7 @@ def describe(
         changes["PYTHONPATH"] = f"{bundle}:{before}" if before else bundle
     if not spec.container:
         env = {name: value for name, value in {**inherited, **changes}.items() if value is not None}
-        return Prepared(placement.shell or command.argv, env, spec.program.workdir, config)
+        return Prepared(argv, env, spec.program.workdir, config)
     from launcher.worker.containers import binds, enclosure, runtimes
 
     runtime, name = spec.container.runtime, enclosure.name_for(folder)
@@ -96,18 +96,7 @@ def describe(
         fetched += filter(None, [spec.results_dir, values["after.dir"], values["after.checkpoint"]])
     mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [bundle]), *fetched])
     variables = enclosure.variables_inside(spec, values["dir"], changes, inherited, placement.passed)
-    inner, cards = placement.shell or command.argv, placement.node_cards
-    argv, env = enclosure.enclose(
-        spec,
-        name,
-        inner,
-        variables,
-        mounts,
-        inherited,
-        cards,
-        is_shell=bool(placement.shell),
-        is_packed=placement.is_packed,
-    )
+    argv, env = enclosure.enclose(spec, name, argv, variables, mounts, inherited, placement)
     return Prepared(argv, env, values["dir"], config, Box(runtime, name), runtimes.refusal(runtime, mounts))
 
 

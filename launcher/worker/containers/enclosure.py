@@ -16,6 +16,7 @@ from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.spec import Mount, RunSpec
 from launcher.worker.command.arguments import RANK_EXITS
 from launcher.worker.command.environment import THREAD_COUNTS
+from launcher.worker.command.prepare import Placement
 from launcher.worker.containers import runtimes
 from launcher.worker.processes import tree
 
@@ -46,8 +47,9 @@ def variables_inside(
     run_dir: str,
     changes: Mapping[str, Optional[str]],
     inherited: Mapping[str, str],
-    passed: Sequence[str] = (),
+    passed: Sequence[str],
 ) -> dict[str, str]:
+    """The job's variables in its container: `changes`, over the few inherited ones that it is to have."""
     named = {*spec.environment.required, *THREAD_COUNTS, "PYTHONUNBUFFERED", CUDA, HIP, ROCR, ORDER, "ZE_AFFINITY_MASK"}
     prefixes = ("LAUNCHER_", *passed)
     kept = {name: value for name, value in inherited.items() if name in named or name.startswith(prefixes)}
@@ -68,14 +70,11 @@ def enclose(
     variables: Mapping[str, str],
     binds: Sequence[Mount],
     inherited: Mapping[str, str],
-    node_cards: Sequence[str] = (),
-    *,
-    is_shell: bool = False,
-    is_packed: bool = False,
+    placement: Placement,
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """The client's command line and environment. A shell keeps our input, and our terminal if there is one."""
     assert spec.container
-    runtime, inside = spec.container.runtime, dict(variables)
+    runtime, inside, is_shell = spec.container.runtime, dict(variables), bool(placement.shell)
     # Pyxis unpacks the image for every step, so a node's first task starts all of that node's ranks in one.
     ranks = max(1, spec.resources.gpus) if runtime == "pyxis" and spec.program.distributed == "ranks" else 1
     ranks, has_terminal = 1 if is_shell else ranks, is_shell and os.isatty(0)
@@ -88,7 +87,7 @@ def enclose(
     direct = dict(marks)
     gpus: Sequence[str] = ()
     if driver == "nvidia" and runtime in runtimes.ENGINES:
-        gpus = _cards({**inherited, **inside}, node_cards)[: spec.resources.gpus]
+        gpus = _cards({**inherited, **inside}, placement.node_cards)[: spec.resources.gpus]
         inside[CUDA] = ",".join(map(str, range(len(gpus))))  # it sees no others, and counts from 0
     elif not prefix:  # CUDA images ask for every card
         direct["NVIDIA_VISIBLE_DEVICES"] = "all" if driver in ("nvidia", "wsl") else "void"
@@ -98,7 +97,7 @@ def enclose(
         direct[_CAPABILITIES] = inside[_CAPABILITIES]
     elif runtime == "pyxis" and spec.resources.gpus:  # Enroot's default leaves out libcuda
         direct[_CAPABILITIES] = inherited.get(_CAPABILITIES) or "compute,utility"
-    if runtime == "pyxis" and driver and not is_packed:
+    if runtime == "pyxis" and driver and not placement.is_packed:
         inside = {key: value for key, value in inside.items() if key not in (CUDA, ROCR)}  # Slurm sets the step's
     if prefix and driver and "LD_LIBRARY_PATH" in inside:
         inside["LD_LIBRARY_PATH"] += ":/.singularity.d/libs"  # where the driver's libraries are bound

@@ -19,8 +19,9 @@ BINDS = [Mount("/lustre/data", "/data", read_only=True), Mount("/runs/a", "/runs
 def enclosed(runtime, variables, *, gpus=0, binds=BINDS, inherited=None, slurm=None, args=(), cards=()):
     spec = RunSpec("n", "/runs", "a", "0", {}, Program("command", ("train",), "/code"))
     spec = replace(spec, container=Container("image", runtime, args), resources=Resources(gpus=gpus), slurm=slurm)
+    placement = Placement(node_cards=cards)
     return enclosure.enclose(
-        spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {"PATH": "/client"}, cards
+        spec, "launcher-1", ["train", "a b"], variables, binds, inherited or {"PATH": "/client"}, placement
     )
 
 
