@@ -86,7 +86,7 @@ def enclose(
     marks = {tree.MARKER: inside.pop(tree.MARKER, ""), tree.CONTAINER: f"{runtime}:{name}"}
     direct = dict(marks)
     gpus: Sequence[str] = ()
-    if driver == "nvidia" and runtime in runtimes.ENGINES:
+    if driver == "nvidia" and runtime in tree.ENGINES:
         gpus = _cards({**inherited, **inside}, placement.node_cards)[: spec.resources.gpus]
         inside[CUDA] = ",".join(map(str, range(len(gpus))))  # it sees no others, and counts from 0
     elif not prefix:  # CUDA images ask for every card
@@ -108,7 +108,7 @@ def enclose(
     request = runtimes.Request(
         runtime, image, name, spec.program.workdir, binds, sorted(direct), driver, gpus, args, ranks, has_terminal
     )
-    script = _UNPACK + _TETHER if runtime in runtimes.ENGINES and not is_shell else _UNPACK
+    script = _UNPACK + _TETHER if runtime in tree.ENGINES and not is_shell else _UNPACK
     if prefix and driver == "wsl":
         script += _WSL_LIBRARIES
     script = _as_rank(script, ranks, variables) if ranks > 1 else script + 'exec "$@"'

@@ -3,14 +3,14 @@
 import functools
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Optional
 
 from launcher.base.frozen import dataclass
+from launcher.base.tool_cache import run_tool
 from launcher.runs.spec import Mount
+from launcher.worker.processes.tree import ENGINES
 
-ENGINES = ("podman", "docker")  # they keep a container, under a name, until it is removed
 PROXIES = tuple(
     name for kind in ("http", "https", "ftp", "all", "no") for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")
 )
@@ -113,12 +113,9 @@ def _is_rootless(env: frozenset[tuple[str, str]]) -> bool:
     """Whether Docker's daemon is rootless. It is asked, since a variable, context or config may have chosen it."""
     command = ["docker", "info", "--format={{.SecurityOptions}}"]
     try:
-        done = subprocess.run(
-            command, env=dict(env), stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_DOCKER_S
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        return "name=rootless" in run_tool("docker", command, dict(env), timeout_s=_ASK_DOCKER_S)
+    except OSError:
         return False  # `docker run` will say what is wrong
-    return b"name=rootless" in done.stdout
 
 
 def _pyxis(request: Request, env: Mapping[str, str]) -> list[str]:

@@ -17,6 +17,7 @@ MARKER = "LAUNCHER_WORKER"
 CONTAINER = "LAUNCHER_CONTAINER"  # RUNTIME:NAME, on the runtime's client and in the container
 INSIDE = "LAUNCHER_INSIDE"  # the name, on the job's processes but not on the runtime's
 SERVES = "LAUNCHER_SERVES"  # the worker's pid, on a child of its own that is no part of the job
+ENGINES = ("podman", "docker")  # the runtimes that keep a container, under a name, until it is removed
 _REMOVE_S = 30
 _SET_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
@@ -33,7 +34,7 @@ class Box:
 
     @property
     def is_stored(self) -> bool:
-        return self.runtime in ("podman", "docker")
+        return self.runtime in ENGINES
 
 
 def adopt_orphans() -> None:
