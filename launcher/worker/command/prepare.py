@@ -1,6 +1,7 @@
 """Get a job's process ready to start, and read its exit code."""
 
 import os
+import sys
 from dataclasses import field
 from typing import Any, Callable, Optional
 
@@ -9,8 +10,8 @@ from launcher.base.secrets import secret_values
 from launcher.runs.folder import Attempt, Code
 from launcher.runs.spec import RunSpec
 from launcher.snapshots.relocate import relocated
+from launcher.transport import bundle
 from launcher.worker.command.arguments import CONFIG, RANK_EXITS, build_command
-from launcher.worker.command.builtin import bundle_for
 from launcher.worker.command.config_file import config_path, config_text
 from launcher.worker.command.environment import job_variables
 from launcher.worker.command.values import Values, fill, with_node_variables
@@ -81,10 +82,10 @@ def describe(
         config = config_text(spec.program, fill(spec.program.params, values))
     inherited = dict(os.environ)
     changes = {**job_variables(spec, values, placement.threads, inherited), **placement.variables}
-    bundle = bundle_for(spec, install=False)
-    if bundle:
+    archive = bundle_for(spec, install=False)
+    if archive:
         before = changes.get("PYTHONPATH", None if spec.container else inherited.get("PYTHONPATH"))
-        changes["PYTHONPATH"] = f"{bundle}:{before}" if before else bundle
+        changes["PYTHONPATH"] = f"{archive}:{before}" if before else archive
     if not spec.container:
         env = {name: value for name, value in {**inherited, **changes}.items() if value is not None}
         return Prepared(argv, env, spec.program.workdir, config)
@@ -94,7 +95,7 @@ def describe(
     fetched = [path for key, path in values.items() if path and key.startswith(("input.", "resume_from"))]
     if spec.origin:  # its parents' folders, their list and the held checkpoint
         fetched += filter(None, [spec.results_dir, values["after.dir"], values["after.checkpoint"]])
-    mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [bundle]), *fetched])
+    mounts = binds.binds(spec, values["dir"], snapshot, [*filter(None, [archive]), *fetched])
     variables = enclosure.variables_inside(spec, values["dir"], changes, inherited, placement.passed)
     argv, env = enclosure.enclose(spec, name, argv, variables, mounts, inherited, placement)
     return Prepared(argv, env, values["dir"], config, Box(runtime, name), runtimes.refusal(runtime, mounts))
@@ -117,6 +118,19 @@ def prepare(
         os.makedirs(home_in(values["dir"]), exist_ok=True)
     log.hide([*secret_values(os.environ).values(), *secret_values(job.env).values()])
     return job
+
+
+def bundle_for(spec: RunSpec, *, install: bool) -> Optional[str]:
+    """The zip that a built-in job needs on its PYTHONPATH, where its Python may lack the launcher."""
+    program = spec.program
+    if program.kind != "module" or not program.target[0].startswith("launcher.jobs."):
+        return None
+    archive = bundle.running_from()
+    if archive:
+        return os.path.abspath(archive)
+    if not (spec.container or spec.tunnel or program.python != sys.executable):
+        return None
+    return bundle.install(spec.results_dir) if install else bundle.path_in(spec.results_dir)
 
 
 def variables_of(spec: RunSpec) -> set[str]:

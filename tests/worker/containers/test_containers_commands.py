@@ -9,8 +9,7 @@ import pytest
 
 from launcher.executors.slurm.allocation import in_this_step
 from launcher.runs.spec import Container, Mount, Program, Resources, RunSpec, Slurm
-from launcher.worker.command.builtin import bundle_for
-from launcher.worker.command.prepare import Placement
+from launcher.worker.command.prepare import Placement, bundle_for
 from launcher.worker.containers import enclosure, runtimes
 
 BINDS = [Mount("/lustre/data", "/data", read_only=True), Mount("/runs/a", "/runs/a")]
