@@ -4,6 +4,7 @@ The history also says how far each file has been copied, so a later attempt goes
 """
 
 import contextlib
+import functools
 import heapq
 import itertools
 import json
@@ -29,7 +30,7 @@ class EventHistory:
         self._root, self._path = folder.path, folder.own(EVENT_METRICS)
         self._files: dict[str, EventFile] = {}  # by their paths from the run's folder
         self._stamps: dict[str, tuple[int, int]] = {}
-        self._names: dict[tuple[str, str], str] = {}
+        self._name = functools.cache(metric_name)
         self._load()
 
     @property
@@ -77,23 +78,15 @@ class EventHistory:
         scalars = {tag: value for tag, value in event.scalars.items() if (tag, value) != ("hp_metric", -1)}
         if not scalars:
             return
-        row = {self._name(folder, tag): portable(value) for tag, value in scalars.items()}
+        path = f"{self._root}/{folder}".rstrip("/")
+        row = {self._name(path, tag): portable(value) for tag, value in scalars.items()}
         row.update({"step": event.step, EVENT_TIME: event.time, _FOLDER: folder})
         if rows and (rows[-1].get("step"), rows[-1].get(_FOLDER)) == (event.step, folder):
             rows[-1].update(row)
         else:
             rows.append(row)
-        self._note(row)
-
-    def _name(self, folder: str, tag: str) -> str:
-        if (folder, tag) not in self._names:
-            self._names[folder, tag] = metric_name(f"{self._root}/{folder}".rstrip("/"), tag)
-        return self._names[folder, tag]
-
-    def _note(self, row: Row) -> None:
         # The highest step, since some tags count epochs, and add_hparams has no step at all.
-        step = row["step"]
-        self.latest.update(_metrics(row), step=max(step, self.latest.get("step") or step))
+        self.latest.update(_metrics(row), step=max(event.step, self.latest.get("step") or event.step))
 
     def begin_attempt(self) -> None:
         """Let the step fall back to wherever the job resumes."""

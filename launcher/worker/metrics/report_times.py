@@ -54,7 +54,8 @@ class ReportTimes:
     def step_at(self, saved: float) -> Optional[int]:
         """The step last reported by then, or one that followed at once. 0 before the first; None if there is none."""
         rows = ((row.get(EVENT_TIME, at), step_of(row)) for at, line in self._lines for row in json_rows(line))
-        reports = sorted(((at, int(step)) for at, step in rows if step is not None and 0 <= step < 1e18), key=_time)
+        reports = [(at, int(step)) for at, step in rows if step is not None and 0 <= step < 1e18]
+        reports.sort(key=lambda report: report[0])
         if not reports:
             return None
         before = [report for report in reports if report[0] <= saved]
@@ -67,7 +68,3 @@ class ReportTimes:
         near = sorted(sorted(changes, key=lambda at: abs(at - saved))[:_NEIGHBOURS])
         pace_s = statistics.median_low([b - a for a, b in zip(near, near[1:])] or [float("inf")])
         return following if next_at - saved < min(JUST_AFTER_S, pace_s / 4, saved - last_at) else last
-
-
-def _time(report: tuple[float, int]) -> float:
-    return report[0]
