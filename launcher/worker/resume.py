@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Optional
 from launcher.base.problems import some
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import Checkpoints, RunSpec
-from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints, resume_order
+from launcher.storage.checkpoints.layouts import Checkpoint, Memory, find_checkpoints, resume_order
 from launcher.storage.checkpoints.naming import counts_epochs, is_logged, is_result
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.sync.other_files import other_files
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 _SMALL_FALL = 5
 
 
-def checkpoints_on_disk(spec: RunSpec, folder: RunFolder) -> list[Checkpoint]:
+def checkpoints_on_disk(
+    spec: RunSpec, folder: RunFolder, *, settled: bool = True, memory: Optional[Memory] = None
+) -> list[Checkpoint]:
     """The run's checkpoints, complete or not, oldest first."""
     how = spec.reporting.checkpoints or Checkpoints()
-    return find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout)
+    return find_checkpoints(checkpoint_dir(spec, folder), how.pattern, how.layout, settled=settled, memory=memory)
 
 
 def newest_checkpoint(spec: RunSpec, folder: RunFolder) -> tuple[Optional[Checkpoint], list[Checkpoint]]:

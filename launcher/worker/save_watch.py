@@ -9,14 +9,14 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
-from launcher.runs.spec import Checkpoints
 from launcher.storage.checkpoints import naming
 from launcher.storage.checkpoints.held import Held, Stamps, discard, stamps_of
-from launcher.storage.checkpoints.layouts import QUIET_S, Checkpoint, Memory, find_checkpoints, resume_order
+from launcher.storage.checkpoints.layouts import QUIET_S, Checkpoint, Memory, resume_order
 from launcher.storage.checkpoints.pointers import pointers_to
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.metrics.collect import file_metrics, step_of
 from launcher.worker.metrics.report_times import JUST_AFTER_S, ReportTimes
+from launcher.worker.resume import checkpoints_on_disk
 from launcher.worker.saves import PATIENCE_S, Save, age_s
 from launcher.worker.sync.restless import is_closed
 
@@ -43,8 +43,8 @@ class SaveWatch:
         self.cost_s = 0.0  # of the last look, without copying
 
     def look(self, *, is_last: bool = False) -> None:
-        how, started = self._holding.spec.reporting.checkpoints or Checkpoints(), time.monotonic()
-        found = find_checkpoints(self._directory, how.pattern, how.layout, memory=self._memory)
+        started = time.monotonic()
+        found = checkpoints_on_disk(self._holding.spec, self._holding.folder, memory=self._memory)
         self._reports.read()
         followed, earlier, self._stamps = self._to_follow(found), self._stamps, {}
         for one in followed:

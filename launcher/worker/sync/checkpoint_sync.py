@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Callable, Optional
 
 from launcher.runs.folder import RunFolder
-from launcher.runs.spec import Checkpoints, RunSpec
+from launcher.runs.spec import RunSpec
 from launcher.storage.checkpoints import keeping, naming, stored_checkpoints
-from launcher.storage.checkpoints.layouts import Checkpoint, Memory, find_checkpoints, resume_order
+from launcher.storage.checkpoints.layouts import Checkpoint, Memory, resume_order
 from launcher.storage.checkpoints.pins import is_pinned, read_pins
 from launcher.storage.checkpoints.pointers import named_best
 from launcher.storage.checkpoints.pushing import Along, push_checkpoint
@@ -17,7 +17,7 @@ from launcher.storage.checkpoints.stored_checkpoints import Copy, Stored
 from launcher.storage.stores.protocol import Damaged, Progress, Store
 from launcher.worker.command.values import checkpoint_dir
 from launcher.worker.metrics.scores import Scores
-from launcher.worker.resume import is_newer, newest_checkpoint
+from launcher.worker.resume import checkpoints_on_disk, is_newer, newest_checkpoint
 from launcher.worker.starting_point import is_given
 from launcher.worker.sync.restless import RestlessSaves
 
@@ -70,9 +70,9 @@ class CheckpointSync:
 
     def look(self, *, settled: bool) -> list[Checkpoint]:
         """All checkpoints on the disk, complete or not, oldest first."""
-        how, memory = self._spec.reporting.checkpoints or Checkpoints(), None if settled else self._memory
-        found = find_checkpoints(self._directory, how.pattern, how.layout, settled=settled, memory=memory)
-        return found if settled else self._restless.vouch(found)
+        if settled:
+            return checkpoints_on_disk(self._spec, self._folder)
+        return self._restless.vouch(checkpoints_on_disk(self._spec, self._folder, settled=False, memory=self._memory))
 
     def unsent(self, found: list[Checkpoint], *, all_of_them: bool) -> list[Checkpoint]:
         """The checkpoints to upload, first what a resume needs. What storage.keep would drop is left out."""
