@@ -83,6 +83,7 @@ def _execute(running: RunningAttempt, locks: tuple[int, ...]) -> Attempt:
 
 
 def conclude(folder: RunFolder, spec: RunSpec, attempt: Attempt, *, keep_unknown: bool = False) -> Attempt:
+    """Decide whether another attempt follows, and record the ending."""
     retry = attempt.is_excused
     if attempt.cause in spec.limits.retries and not retry:
         counted = (other for other in folder.attempts(attempt.number - 1) if not other.is_excused)

@@ -91,6 +91,7 @@ class Contender:
         return replace(attempt, state=state, detail=self.error)
 
     def _follow_terms(self) -> None:
+        """Enter the contest that now applies to the run, if that has changed."""
         terms = terms_of(self._folder, self._launch)
         if terms == (self._contest and self._contest.terms):
             return
@@ -130,6 +131,7 @@ class Contender:
         return True
 
     def _heed(self, contest: Contest, box: Optional[tree.Box], has_job: bool) -> None:
+        """Act on the standings: put the run out, or decide whether it is to pause for its rivals."""
         standings = contest.standings()
         own = next((each for each in standings.values() if each.entrant.id == self._launch.id), None)
         if own and own.why_out:

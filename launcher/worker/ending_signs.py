@@ -20,6 +20,7 @@ _TAIL_BYTES = 64 << 10
 
 
 def said_complete(spec: RunSpec, folder: RunFolder, metrics: Metrics) -> Optional[bool]:
+    """Whether the job has said that it is complete. None if it has not, and has no job.complete_when either."""
     if metrics.latest.get("completed") is True or metrics.log_says_complete:
         return True
     when = spec.reporting.complete_when
@@ -27,6 +28,7 @@ def said_complete(spec: RunSpec, folder: RunFolder, metrics: Metrics) -> Optiona
 
 
 def made_progress(spec: RunSpec, folder: RunFolder, before: Optional[Checkpoint], started: float) -> Optional[bool]:
+    """Whether the job has saved something newer than `before`. None if it declares no checkpoints."""
     if not spec.reporting.checkpoints:
         return None
     after, torn = newest_checkpoint(spec, folder)

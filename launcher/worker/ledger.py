@@ -35,6 +35,7 @@ class Ledger:
         return self._is_spent
 
     def enter(self, *, closed: bool = False) -> float:
+        """Write down what this attempt has cost so far, and return it."""
         cost = self._own()
         os.makedirs(self._budget.ledger, exist_ok=True)
         records.write(f"{self._budget.ledger}/{self._name}", Entry(cost, closed))

@@ -98,6 +98,7 @@ def read_tail(path: str, size: int) -> str:
 
 
 def _unfinished(data: bytes, secret: bytes) -> int:
+    """Where the data ends in the start of the secret; else its length."""
     start = data.find(secret[:1], max(0, len(data) - len(secret) + 1))
     while start >= 0 and not secret.startswith(data[start:]):
         start = data.find(secret[:1], start + 1)
@@ -105,5 +106,6 @@ def _unfinished(data: bytes, secret: bytes) -> int:
 
 
 def _straddling(data: bytes, secret: bytes, cut: int) -> int:
+    """Where an occurrence of the secret that lies across the cut begins; else the cut."""
     start = data.find(secret, max(0, cut - len(secret) + 1), cut + len(secret) - 1)
     return cut if start < 0 else start

@@ -349,6 +349,7 @@ class RunningAttempt:
         return result
 
     def _poll(self) -> bool:
+        """Take in what the job has done since the last call. Returns whether it showed a sign of life."""
         self.record.check_folder()
         self._serve_waiters()
         alive = self.metrics.poll()

@@ -85,7 +85,7 @@ class SaveWatch:
             previous = self._previous.get(_series(save))
             is_clean = exit_code == 0 and not (was_stopped and previous) and not save.is_behind
             if (is_clean and not (save.is_over and save.lacks_files_of(previous))) or save.survives(previous, ended_at):
-                self._prove(save)
+                self._hand_over(save)
             else:
                 self._drop(
                     save,
@@ -109,6 +109,7 @@ class SaveWatch:
         return [*(by_step[step] for step in sorted(by_step) if step not in self._done), *own]
 
     def _follow(self, one: Checkpoint, stamps: Stamps, looks_whole: bool) -> None:
+        """Open a save for a checkpoint that has become whole, or bring its open save up to date."""
         save = next((each for each in self._open if each.checkpoint.step == one.step and not each.is_over), None)
         before = save or (self._previous.get("") if one.step is None else None)
         if before and stamps.items() <= before.stamps.items():  # nothing is new, though some may have been deleted
@@ -176,16 +177,17 @@ class SaveWatch:
         return True
 
     def _settle(self, save: Save, is_followed: bool) -> None:
+        """Hand a save over if it is proven, or drop it if it never can be."""
         previous = self._previous.get(_series(save))
         later = [one for one in self._open[self._open.index(save) + 1 :] if _series(one) == _series(save)]
         if save.lacks_files_of(previous) and any(one.is_over and one.written == save.written for one in later):
             previous = None  # the trainer saves fewer files from here on
         if save.is_proven(previous, is_followed=is_followed):
-            self._prove(save)
+            self._hand_over(save)
         elif save.is_over and (save.is_behind or any(one.written > save.written for one in later)):
             self._drop(save, "it was gone before all of it could be copied")
 
-    def _prove(self, save: Save) -> None:
+    def _hand_over(self, save: Save) -> None:
         step, is_repeat = save.checkpoint.step, False
         if step is None:
             step, is_repeat = self._step_of(save), self._has_steps

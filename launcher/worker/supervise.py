@@ -179,6 +179,7 @@ class Supervisor:
         return max(_POLL_S, min(_SLOWEST_POLL_S, (now - self._began) / 10, self._limits.grace_s / 20))
 
     def _copy(self, pipe: int) -> bool:
+        """Move a piece of output into the log. Returns whether there was any."""
         try:
             data = os.read(pipe, _PIPE_BYTES)
         except BlockingIOError:
@@ -213,6 +214,7 @@ class Supervisor:
                     self._kill_at = self._term_at + min(self._limits.grace_s, _LINGER_GRACE_S)
 
     def _check(self) -> None:
+        """Poll the watch, and take the next step of the stop protocol if one is due."""
         now = time.monotonic()
         self._buffer.report()
         if self._stop_signal:

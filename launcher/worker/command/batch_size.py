@@ -9,6 +9,7 @@ from launcher.worker.command.arguments import leaves
 
 
 def halvings_after(spec: RunSpec, previous: Optional[Attempt]) -> int:
+    """How many times the batch is halved for the attempt that follows `previous`."""
     if previous is None:
         return 0
     again = previous.cause == "gpu_oom" and spec.limits.retries.get("gpu_oom") and _values(spec, previous.halvings + 1)

@@ -31,7 +31,7 @@ def join_tracker(attempt: "RunningAttempt", start: StartingPoint) -> Optional[At
         attempt.spec = variables.for_wandb(spec, attempt.folder, attempt.uid)
         return None
     attempt.spec = variables.for_mlflow(spec, attempt.folder)
-    return None if variables.is_given(spec, "MLFLOW_RUN_ID") else _join_mlflow(attempt, start)
+    return None if variables.has_value(spec, "MLFLOW_RUN_ID") else _join_mlflow(attempt, start)
 
 
 def _join_mlflow(attempt: "RunningAttempt", start: StartingPoint) -> Optional[Attempt]:
@@ -50,7 +50,7 @@ def _join_mlflow(attempt: "RunningAttempt", start: StartingPoint) -> Optional[At
         why = f"job.tracker: MLflow gave no run, so the job was not started. {fix}.\n{_LOGIN.sub('', answer['error'])}"
         return record.ended_early(State.INTERRUPTED, "storage", why)
     attempt.log.remark(f"job.tracker: {'made' if answer['is_new'] else 'going on with'} MLflow run {answer['run']}")
-    if answer["is_new"] and not variables.is_given(spec, "MLFLOW_EXPERIMENT_NAME"):  # or MLflow's error is a riddle
+    if answer["is_new"] and not variables.has_value(spec, "MLFLOW_EXPERIMENT_NAME"):  # or MLflow's error is a riddle
         attempt.log.remark("job.tracker: if the job calls set_experiment, set MLFLOW_EXPERIMENT_NAME to the same name")
     if answer["is_new"] and start.own:
         record.warn("MLflow has no run of the earlier attempts in this experiment, so a new one was made")

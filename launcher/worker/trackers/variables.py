@@ -15,14 +15,14 @@ _PREFIXES = {"wandb": ("WANDB_",), "mlflow": ("MLFLOW_", "DATABRICKS_")}
 _LONGEST_NAME, _LONGEST_TYPE = 128, 64
 
 
-def is_given(spec: RunSpec, name: str) -> bool:
+def has_value(spec: RunSpec, name: str) -> bool:
     """Whether the job gets a value for this variable from its config or from the shell."""
     given = spec.environment
     return bool(given.values[name] if name in given.values else os.environ.get(given.forwarded.get(name, name)))
 
 
 def with_defaults(spec: RunSpec, defaults: Mapping[str, str]) -> RunSpec:
-    return with_variables(spec, {name: value for name, value in defaults.items() if not is_given(spec, name)})
+    return with_variables(spec, {name: value for name, value in defaults.items() if not has_value(spec, name)})
 
 
 def with_variables(spec: RunSpec, values: Mapping[str, str]) -> RunSpec:
@@ -54,7 +54,7 @@ def for_wandb(spec: RunSpec, folder: RunFolder, uid: str) -> RunSpec:
         "WANDB_RUN_GROUP": group_of(spec)[:_LONGEST_NAME],
         "WANDB_DIR": folder.path,
     }
-    if not (is_given(spec, "WANDB_RESUME_FROM") or is_given(spec, "WANDB_FORK_FROM")):  # W&B takes only one of them
+    if not (has_value(spec, "WANDB_RESUME_FROM") or has_value(spec, "WANDB_FORK_FROM")):  # W&B takes only one of them
         defaults["WANDB_RESUME"] = "allow"
     if spec.origin:
         defaults["WANDB_JOB_TYPE"] = spec.origin.stage[:_LONGEST_TYPE]
@@ -79,7 +79,7 @@ def for_shell(spec: RunSpec, scratch: RunFolder, uid: str) -> RunSpec:
     spec, group = with_shell_settings(spec), f"{group_of(spec)}-shell"
     if spec.tracker == "wandb":
         return for_wandb(with_defaults(spec, {"WANDB_RUN_GROUP": group[-_LONGEST_NAME:]}), scratch, uid)
-    named = {} if is_given(spec, "MLFLOW_EXPERIMENT_ID") else {"MLFLOW_EXPERIMENT_NAME": group}
+    named = {} if has_value(spec, "MLFLOW_EXPERIMENT_ID") else {"MLFLOW_EXPERIMENT_NAME": group}
     return for_mlflow(with_defaults(spec, named), scratch)
 
 
