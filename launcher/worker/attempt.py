@@ -20,7 +20,6 @@ from launcher.runs.states import State
 from launcher.worker.attempt_record import AttemptRecord, Gone
 from launcher.worker.command.batch_size import halvings_after
 from launcher.worker.command.prepare import Placement
-from launcher.worker.log import Log
 from launcher.worker.processes import keeper, tree
 from launcher.worker.processes.signals import Signals
 from launcher.worker.running_attempt import RunningAttempt
@@ -54,10 +53,9 @@ def run_attempt(
             gpus=spec.resources.gpus * spec.resources.nodes, hourly=cost.hourly(spec.resources),
             earlier_gpu_hours=gpu_hours, earlier_cost=money, halvings=halvings_after(spec, previous),
         )  # fmt: skip
-        log = Log.open(folder.of_attempt(number, "log"))
-        with contextlib.closing(AttemptRecord(folder, launch, claimed, log)) as record:
+        with contextlib.closing(AttemptRecord(folder, launch, claimed)) as record:
             try:
-                with contextlib.closing(log):
+                with contextlib.closing(record.log):
                     running = RunningAttempt(folder, launch, spec, placement, record, signals)
                     ended = _execute(running, (*placement.locks, run_lock))
                 record.check_folder()

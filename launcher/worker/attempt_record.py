@@ -24,13 +24,14 @@ class Gone(BaseException):
 
 
 class AttemptRecord:
-    def __init__(self, folder: RunFolder, launch: Launch, attempt: Attempt, log: Log) -> None:
-        self.current, self.log = attempt, log
+    def __init__(self, folder: RunFolder, launch: Launch, attempt: Attempt) -> None:
+        self.current = attempt
         self.warnings: list[str] = []
         self._folder, self._launch, self._dir = folder, launch, folder.attempt_dir(attempt.number)
         self._fd = os.open(self._dir, os.O_RDONLY)  # while it is open, no new folder gets its inode
         self._ours = os.fstat(self._fd)
         self._began, self._saved_at = time.monotonic(), -math.inf
+        self.log = Log.open(folder.of_attempt(attempt.number, "log"))  # closed apart, before the ending is written
 
     @property
     def age_s(self) -> float:
