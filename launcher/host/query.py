@@ -1,7 +1,6 @@
 """Read and cancel runs on the machine that holds their folders."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Optional
 
@@ -11,7 +10,7 @@ from launcher.executors import registry
 from launcher.host.advance import advance
 from launcher.host.parallel_read import read_each
 from launcher.runs import states
-from launcher.runs.folder import SET_ASIDE, Attempt, Launch, RunFolder, find_ids
+from launcher.runs.folder import SET_ASIDE, Attempt, Launch, RunFolder, find_ids, folders_above_runs
 from launcher.runs.pending import is_pending, open_pending, pending_ids
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
@@ -53,22 +52,9 @@ def list_runs(results_dir: str, with_pending: bool = False) -> list[RunStatus]:
 
 def list_previous(results_dir: str) -> list[RunStatus]:
     """The runs that --rerun has set aside. The id of each is its path, as in NAME/.previous/LABEL-HASH.1."""
-    ids = [run_id for below in _set_aside_folders(results_dir) for run_id in find_ids(results_dir, below)]
+    folders = filter(os.path.isdir, (f"{above}/{SET_ASIDE}/" for above in folders_above_runs(results_dir)))
+    ids = [run_id for folder in folders for run_id in find_ids(results_dir, folder.removeprefix(f"{results_dir}/"))]
     return read_each([f"{results_dir}/{run_id}" for run_id in ids], lambda index: _status(results_dir, ids[index]))
-
-
-def _set_aside_folders(results_dir: str, below: str = "") -> Iterator[str]:
-    try:
-        with os.scandir(f"{results_dir}/{below}") as scan:
-            entries = sorted((entry.name, entry.is_symlink()) for entry in scan if entry.is_dir())
-    except FileNotFoundError:
-        return
-    for name, is_link in entries:
-        if name == SET_ASIDE:
-            yield f"{below}{name}/"
-        elif not (name.startswith(".") or (is_link and below)):  # as in find_ids
-            is_run = os.path.exists(RunFolder(f"{results_dir}/{below}{name}").of_launch(1))
-            yield from () if is_run else _set_aside_folders(results_dir, f"{below}{name}/")
 
 
 def statuses(refs: list[Ref]) -> list[RunStatus]:

@@ -268,6 +268,16 @@ def ids_by_hash(results_dir: str, name: str) -> dict[str, str]:
 
 
 def find_ids(results_dir: str, below: str = "") -> Iterator[str]:
+    return (path for path, is_run in _walk(results_dir, below) if is_run)
+
+
+def folders_above_runs(results_dir: str) -> list[str]:
+    """The results folder, its experiments, and the folders between those and their runs."""
+    return [results_dir, *(f"{results_dir}/{path}" for path, is_run in _walk(results_dir, "") if not is_run)]
+
+
+def _walk(results_dir: str, below: str) -> Iterator[tuple[str, bool]]:
+    """The folders down to the runs, each as its path from the results folder and whether it is a run."""
     try:
         with os.scandir(f"{results_dir}/{below}") as scan:
             entries = sorted((e.name, e.is_symlink()) for e in scan if not e.name.startswith(".") and e.is_dir())
@@ -275,6 +285,7 @@ def find_ids(results_dir: str, below: str = "") -> Iterator[str]:
         return
     for name, is_link in entries:
         if os.path.exists(f"{results_dir}/{below}{name}/{RECORDS}/launch-1.json"):
-            yield below + name
+            yield below + name, True
         elif not (is_link and below):  # an experiment may be a link to another disk; deeper links could loop
-            yield from find_ids(results_dir, f"{below}{name}/")
+            yield below + name, False
+            yield from _walk(results_dir, f"{below}{name}/")

@@ -12,7 +12,7 @@ from typing import Optional
 
 from launcher.base import records
 from launcher.base.frozen import dataclass
-from launcher.runs.folder import RECORDS, RunFolder
+from launcher.runs.folder import RECORDS, folders_above_runs
 
 _TRASH = re.compile(r"\.removing-[0-9a-f]{8}-(.*)", re.DOTALL)
 CHANGED = "it has changed since it was listed"
@@ -136,24 +136,18 @@ def names_in(folder: str) -> list[str]:
     return [] if os.path.islink(folder) else records.listing(folder)
 
 
-def folders_above_runs(folder: str, *, is_top: bool = True) -> Iterator[str]:
-    """The results folder, its experiments, and the folders between those and their runs."""
-    yield folder
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        for name in sorted(os.listdir(folder)):
-            path = f"{folder}/{name}"
-            may_hold_runs = not name.startswith(".") and (os.path.isdir if is_top else is_folder)(path)
-            if may_hold_runs and not os.path.exists(RunFolder(path).of_launch(1)):
-                yield from folders_above_runs(path, is_top=False)
-
-
 def half_removed(results_dir: str) -> list[Entry]:
     """What interrupted commands have moved aside, each under the name that it had."""
+    folders = (*folders_above_runs(results_dir), f"{results_dir}/{RECORDS}")
+    return [entry for folder in folders for entry in trash_in(folder, results_dir)]
+
+
+def trash_in(folder: str, top: str) -> list[Entry]:
+    """What was moved aside in one folder, named by its former path from `top`."""
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
     return [
-        Entry("leftover", os.path.relpath(f"{folder}/{match[1]}", results_dir), (f"{folder}/{match[0]}",))
-        for folder in (*folders_above_runs(results_dir), f"{results_dir}/{RECORDS}")
-        if os.access(folder, os.R_OK)
-        for match in filter(None, map(_TRASH.fullmatch, os.listdir(folder)))
+        Entry("leftover", os.path.relpath(f"{folder}/{match[1]}", top), (f"{folder}/{match[0]}",))
+        for match in filter(None, map(_TRASH.fullmatch, names))
         if is_folder(f"{folder}/{match[0]}")
     ]
 

@@ -23,16 +23,16 @@ from launcher.host.cleaning.disk import (
     Entry,
     Remover,
     files_at,
-    folders_above_runs,
     half_removed,
     names_in,
+    trash_in,
 )
 from launcher.host.cleaning.known import Known
 from launcher.host.cleaning.needs import Needs, why_irreplaceable
 from launcher.host.cleaning.removal import locked, why_not_ours
 from launcher.host.packs import why_in_use
 from launcher.host.stages.outlook import READY
-from launcher.runs.folder import RECORDS, SET_ASIDE, RunFolder
+from launcher.runs.folder import RECORDS, SET_ASIDE, RunFolder, folders_above_runs
 from launcher.runs.packs import PackFolder
 from launcher.runs.pending import PENDING, PendingFolder, digest, is_pending, open_pending, pending_ids
 from launcher.runs.states import State
@@ -68,7 +68,7 @@ def clean(results_dir: str, others: list[Known], with_store: bool, approved: Opt
 def clean_environments(approved: Optional[list[Entry]]) -> list[Entry]:
     """As `clean`, for the machine's environments. Other projects use them too, so only their age can tell."""
     remover, root = Remover(approved), os.path.dirname(cached_path("environments"))
-    for leftover in half_removed(root) if any(name.startswith(".") for name in names_in(root)) else ():
+    for leftover in trash_in(root, root):
         remover.take(leftover, root)
     for path in (f"{root}/{name}" for name in names_in(root) if re.fullmatch("[0-9a-f]{20}", name)):
         paths = tuple(filter(os.path.exists, (f"{path}.done", path)))
