@@ -14,7 +14,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import field
 from typing import Any, Optional
 
@@ -136,6 +136,9 @@ class PendingFolder:
         except FileNotFoundError:
             return ["done"]  # a later command has taken over
 
+    def is_done(self) -> bool:
+        return "done" in self.marks()
+
     def started(self) -> list[Node]:
         notes = sorted((name for name in self.marks() if name.endswith(".child")), key=lambda name: (len(name), name))
         return list(dict.fromkeys(filter(None, (records.read(self.own(name), Node) for name in notes))))
@@ -153,6 +156,11 @@ class PendingFolder:
 def open_pending(root: str, pending_id: str) -> Optional[PendingFolder]:
     record = records.read(f"{root}/{pending_id}/pending.json", Pending)
     return PendingFolder(f"{root}/{pending_id}", record) if record else None
+
+
+def open_each(root: str, ids: Iterable[str]) -> Iterator[PendingFolder]:
+    """Those of these pending children that have a record. Each is read only when its turn comes."""
+    return filter(None, (open_pending(root, pending_id) for pending_id in ids))
 
 
 def is_pending(run_id: str) -> bool:
@@ -194,7 +202,7 @@ def waiters(root: str, awaited_id: str) -> list[str]:
 
 def commands_of(root: str, launch: Launch) -> set[str]:
     """The commands whose stages this run belongs to, as a parent or as a child."""
-    waiting = filter(None, (open_pending(root, one) for one in waiters(root, launch.id)))
+    waiting = open_each(root, waiters(root, launch.id))
     return {(launch.run.get("origin") or {}).get("command", ""), *(each.record.command for each in waiting)} - {""}
 
 

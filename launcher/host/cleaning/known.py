@@ -13,7 +13,7 @@ from launcher.executors import registry
 from launcher.host.stages.outlook import Graph, outlook
 from launcher.runs import states
 from launcher.runs.folder import find_ids
-from launcher.runs.pending import PendingFolder, is_pending, open_pending, pending_ids
+from launcher.runs.pending import PendingFolder, is_pending, open_each, open_pending, pending_ids
 from launcher.runs.spec import Origin, Parent, RunSpec, Storage
 from launcher.runs.states import State
 from launcher.runs.status import RunStatus, read_run
@@ -60,8 +60,7 @@ def read_all(results_dir: str) -> list[Known]:
     """The runs of a results folder, and the pending children that may still start some."""
     graph = Graph(results_dir, results_dir)
     # These first: one that starts its run meanwhile is then seen twice, rather than not at all.
-    opened = filter(None, (open_pending(results_dir, one) for one in pending_ids(results_dir)))
-    waiting = [_of_pending(graph, one) for one in opened if "done" not in one.marks()]
+    waiting = [_of_pending(graph, one) for one in open_each(results_dir, pending_ids(results_dir)) if not one.is_done()]
     return [*waiting, *(read_one(results_dir, run_id) for run_id in find_ids(results_dir))]
 
 
@@ -122,7 +121,7 @@ def _runs_awaited(graph: Graph, pending: PendingFolder) -> Iterator[str]:
             yield one
         elif above := open_pending(graph.root, one):
             yield from (node.id for node in above.started())
-            yield from () if "done" in above.marks() else _runs_awaited(graph, above)
+            yield from () if above.is_done() else _runs_awaited(graph, above)
 
 
 def _fetches(spec: RunSpec) -> bool:

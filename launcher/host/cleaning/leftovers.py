@@ -168,7 +168,7 @@ class _Cleaning:
         """Take the pending children and notices that are done, and the waiters that point at them."""
         ids = [*pending_ids(self.results_dir), *pending_ids(self.results_dir, _NOTICES)]
         opened = {one: open_pending(self.results_dir, one) for one in ids}
-        waiting = [one for one in opened.values() if one and "done" not in one.marks()]
+        waiting = [one for one in opened.values() if one and not one.is_done()]
         for one in waiting:
             words = _words([f"{one.path}/pending.json"])
             self.named |= words
@@ -178,7 +178,7 @@ class _Cleaning:
         for pending_id, pending in opened.items():
             if not pending:
                 self._unrecognised(f"{self.results_dir}/{pending_id}")
-            elif "done" in pending.marks() and pending_id not in needed and self._is_over(pending):
+            elif pending.is_done() and pending_id not in needed and self._is_over(pending):
                 going.append(pending.path)
         self._take("finished pending children", f"*/{PENDING}", going)
         staying = {digest(one) for one in ids if f"{self.results_dir}/{one}" not in going}

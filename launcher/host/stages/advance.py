@@ -27,7 +27,7 @@ from launcher.runs.pending import (
     add_waiter,
     commands_of,
     digest,
-    open_pending,
+    open_each,
     remove_waiter,
     waiters,
 )
@@ -73,7 +73,7 @@ def _after_unfinished(graph: Graph, run_id: str, waiting: list[str]) -> None:
     run = graph.status(run_id)
     if run.state not in states.LIVE:
         HeldFolder(graph.results_dir, run.uid).clear_drafts()
-    for notice in (each for one in waiting if (each := open_pending(graph.results_dir, one)) and each.record.notify):
+    for notice in (each for each in open_each(graph.results_dir, waiting) if each.record.notify):
         from launcher.host.stages.notices import tell_failure
 
         tell_failure(notice, run)
@@ -84,8 +84,7 @@ def advance_pending(graph: Graph, ids: Iterable[str]) -> Started:
     started: Started = {}
     turn = list(ids)
     while turn:
-        opened = filter(None, (open_pending(graph.root, one) for one in dict.fromkeys(turn)))
-        looked = [each for pending in opened if (each := _look(graph, pending))]
+        looked = [each for pending in open_each(graph.root, dict.fromkeys(turn)) if (each := _look(graph, pending))]
         handed = _start(graph, [child for _, _, due in looked for child in due.children], started)
         turn = []
         for pending, found, due in looked:

@@ -11,7 +11,7 @@ from launcher.base.frozen import dataclass
 from launcher.host.decision import Action, Decision
 from launcher.host.stages.advance import Started, advance_pending
 from launcher.host.stages.outlook import READY, Graph, clear_marks, pending_status
-from launcher.runs.pending import ParentRun, PlannedChild, add_waiter, open_pending, pending_ids, waiters
+from launcher.runs.pending import ParentRun, PlannedChild, add_waiter, open_each, open_pending, pending_ids, waiters
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
 from launcher.runs.sweep import SweepFolder
@@ -62,15 +62,15 @@ def open_notice(results_dir: str, command: str, notice_id: str, has_news: bool) 
 
 def advance(results_dir: str, ids: list[str], revive: bool) -> None:
     """Mend a missed step. With `revive`, those that were cancelled or could not start wait again."""
-    for pending in filter(None, (open_pending(results_dir, one) for one in ids)) if revive else ():
+    for pending in open_each(results_dir, ids) if revive else ():
         clear_marks(pending)
     advance_pending(Graph(results_dir, results_dir), ids)
 
 
 def variables_needed(results_dir: str, ids: list[str]) -> list[str]:
     """The names of the variables that these pending children take from whoever starts them."""
-    opened = filter(None, (open_pending(results_dir, one) for one in ids))
-    return sorted({name for each in opened for draft in each.drafts().values() for name in variables_of(draft.spec)})
+    drafts = (draft for pending in open_each(results_dir, ids) for draft in pending.drafts().values())
+    return sorted({name for draft in drafts for name in variables_of(draft.spec)})
 
 
 def _write(root: str, child: PlannedChild) -> None:
@@ -94,7 +94,7 @@ def _end_narrower(root: str, child: PlannedChild) -> list[str]:
     ours, ended = {node.id for node in child.parents}, []
     for other_id in pending_ids(root, child.pending.name):
         other = open_pending(root, other_id) if other_id != child.pending.id else None
-        is_open = other and other.record.rule == child.pending.rule and "done" not in other.marks()
+        is_open = other and other.record.rule == child.pending.rule and not other.is_done()
         if other and is_open and (listed := other.parent_ids()) and ours.issuperset(listed):
             records.touch(other.own("done"))
             ended.append(other_id)
