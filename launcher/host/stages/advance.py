@@ -12,10 +12,9 @@ from launcher.base.problems import Refused
 from launcher.executors import registry
 from launcher.host.decide import decide
 from launcher.host.decision import LAUNCHING, Action, Decision
-from launcher.host.stages.checkpoints import secured
+from launcher.host.stages.checkpoints import pin_forked, secured
 from launcher.host.stages.children import Child, Due, Unstartable, due_children
 from launcher.host.stages.outlook import Graph, Outlook, outlook
-from launcher.host.stages.pinning import pin_forked
 from launcher.host.submit import submit_due
 from launcher.runs import states
 from launcher.runs.folder import Code, Launch, RunFolder, uid_of

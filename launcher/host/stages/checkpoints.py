@@ -1,5 +1,6 @@
 """The checkpoints that a parent can give to a child: held copies, those in its folder, and those in its store."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Optional, Union
 
@@ -7,10 +8,11 @@ from launcher.base.frozen import dataclass
 from launcher.runs import states
 from launcher.runs.folder import RunFolder
 from launcher.runs.pending import ParentRun
-from launcher.runs.spec import Checkpoints
+from launcher.runs.spec import Checkpoints, Origin
 from launcher.storage.checkpoints.held import Held, HeldFolder
 from launcher.storage.checkpoints.layouts import Checkpoint, find_checkpoints, resume_order
-from launcher.storage.checkpoints.naming import counts_epochs
+from launcher.storage.checkpoints.naming import counts_epochs, step_in
+from launcher.storage.checkpoints.pins import pin
 from launcher.storage.checkpoints.stored_checkpoints import Stored, list_checkpoints
 from launcher.storage.stored_runs import run_key
 from launcher.storage.stores import open_store
@@ -94,3 +96,23 @@ def secured(results_dir: str, uid: str, step: int, source: Source, user: str) ->
     if not (path := held.checkpoint(step)):
         raise OSError(f"{source.place} changed while it was being copied")
     return Source(path)
+
+
+def pin_forked(results_dir: str, parent: ParentRun, origin: Origin) -> None:
+    """Pin the fork's checkpoint. A store that we may only read, or cannot reach, does not hold up the fork."""
+    spec = parent.spec
+    if not (spec and spec.storage.uri and origin.step is not None):
+        return
+    prefix = f"{run_key(spec)}/{parent.generation}/checkpoints"
+    with contextlib.suppress(OSError):
+        store = open_store(spec.storage.uri, spec.storage.endpoint_url)
+        versions: list[tuple[Optional[int], int]] = []
+        if origin.is_stored:
+            stored = (one for one in list_checkpoints(store, prefix) if f"{store.uri}/{one.key}" == origin.checkpoint)
+            versions += [(one.step, one.modified_ns) for one in stored]
+        elif held := HeldFolder(results_dir, origin.parents[0].uid).record(origin.step):
+            versions.append((origin.step, held.modified_ns))
+            if step_in(held.name) != origin.step:  # the store may know it by no step
+                versions.append((None, held.modified_ns))
+        for step, modified_ns in versions:
+            pin(store, prefix, step, modified_ns)
