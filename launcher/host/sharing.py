@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import stat
+from collections.abc import Iterable
 from typing import Optional
 
 from launcher.executors.registry import PACKAGES
@@ -11,8 +12,8 @@ from launcher.runs.folder import RECORDS, SET_ASIDE
 from launcher.runs.pending import PENDING
 from launcher.snapshots.copies import with_parents
 
-_COMMON = (
-    "",
+# The folders below RECORDS that commands write to.
+OF_EVERY_LAUNCH = (
     "blobs",
     "code",
     "dispatchers",
@@ -26,7 +27,7 @@ _COMMON = (
     *PACKAGES,
 )
 # Opened too, but a launch that has no use for them is not refused if they are closed.
-_OF_FEATURES = ("contests", "held", "notices", f"notices/{PENDING}", "packs", "parents", "shells", "waiters")
+OF_FEATURES = ("contests", "held", "notices", f"notices/{PENDING}", "packs", "parents", "shells", "waiters")
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -40,7 +41,7 @@ def open_to_group(results_dir: str, experiments: list[str]) -> None:
     if not top.st_mode & _OTHERS_WRITE & umask:
         return
     blobs = [f"{results_dir}/{RECORDS}/blobs/{number:02x}" for number in range(256)]
-    features = [*(f"{RECORDS}/{name}" for name in _OF_FEATURES), *(f"{name}/{PENDING}" for name in experiments)]
+    features = [*(f"{RECORDS}/{name}" for name in OF_FEATURES), *(f"{name}/{PENDING}" for name in experiments)]
     for path in [*_common_folders(results_dir, experiments), *blobs, *(f"{results_dir}/{name}" for name in features)]:
         with contextlib.suppress(PermissionError):  # it is another user's, or we are outside the group
             os.makedirs(path, exist_ok=True)
@@ -52,11 +53,15 @@ def open_to_group(results_dir: str, experiments: list[str]) -> None:
 
 def closed_to_us(results_dir: str) -> Optional[str]:
     """Why this user cannot launch into a results folder that is itself writable."""
-    closed = next((path for path in _common_folders(results_dir, []) if not is_open(path)), None)
-    if not closed:
-        return None
+    cause = why_closed(_common_folders(results_dir, []))
     fix = "Their next launch there opens it, if the results folder is writable for its group"
-    return f"{closed} is not writable, and belongs to {owner_of(closed)}. {fix}. Or choose another results_dir."
+    return cause and f"{cause}. {fix}. Or choose another results_dir."
+
+
+def why_closed(folders: Iterable[str]) -> Optional[str]:
+    """Name the first of these folders that this user cannot write to, and its owner."""
+    closed = next((path for path in folders if not is_open(path)), None)
+    return closed and f"{closed} is not writable, and belongs to {owner_of(closed)}"
 
 
 def is_open(path: str) -> bool:
@@ -76,5 +81,6 @@ def _common_folders(results_dir: str, experiments: list[str]) -> list[str]:
     An experiment may be nested, as the folders above a run_name are.
     """
     above_runs = [f"{name}/{SET_ASIDE}" for name in experiments]
-    names = [*(f"{RECORDS}/{name}" for name in _COMMON), *sorted(with_parents(experiments)), *above_runs]
+    ours = [RECORDS, *(f"{RECORDS}/{name}" for name in OF_EVERY_LAUNCH)]
+    names = [*ours, *sorted(with_parents(experiments)), *above_runs]
     return [os.path.normpath(f"{results_dir}/{name}") for name in names]

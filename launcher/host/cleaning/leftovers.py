@@ -31,6 +31,7 @@ from launcher.host.cleaning.known import Known
 from launcher.host.cleaning.needs import Needs, why_irreplaceable
 from launcher.host.cleaning.removal import locked, why_not_ours
 from launcher.host.packs import why_in_use
+from launcher.host.sharing import OF_EVERY_LAUNCH, OF_FEATURES
 from launcher.host.stages.outlook import READY
 from launcher.runs.folder import RECORDS, SET_ASIDE, RunFolder, folders_above_runs
 from launcher.runs.packs import PackFolder
@@ -42,9 +43,7 @@ from launcher.transport import bundle
 
 _NOTICES = f"{RECORDS}/notices"
 # Kept code always stays: `diff` reads it also for runs that only a store still has.
-_OURS = {"blobs", "code", "dispatchers", "held", "inputs", "launching", "notices", "parents", "rehearsals", "shells",
-         "snapshots", "sweeps", "waiters", "workers", "places", "tuned", "contests", "packs", ".gitignore", "libraries",
-         *PACKAGES}  # fmt: skip
+_OURS = {*OF_EVERY_LAUNCH, *OF_FEATURES, "places", "tuned", ".gitignore"}
 _TOKEN = "[0-9a-f]{16}"
 _DRAFT = r"\.draft-[0-9a-f]{32}"
 _UNUSED_DAYS = 30

@@ -14,7 +14,7 @@ from launcher.host.cleaning.known import Known
 from launcher.host.cleaning.needs import Needs
 from launcher.host.packs import why_in_use
 from launcher.host.query import kill_lost, list_previous, list_runs
-from launcher.host.sharing import is_open, owner_of
+from launcher.host.sharing import why_closed
 from launcher.host.stages.outlook import Graph, pending_status
 from launcher.runs.folder import RECORDS
 from launcher.runs.packs import PackFolder
@@ -63,8 +63,7 @@ def locked(results_dir: str, remover: Remover) -> Iterator[None]:
 def why_not_ours(path: str) -> Optional[str]:
     if os.path.islink(path):
         return f"it is a link to {os.readlink(path)}"
-    closed = next((folder for folder in (path, os.path.dirname(path)) if not is_open(folder)), None)
-    return closed and f"{closed} is not writable, and belongs to {owner_of(closed)}"
+    return why_closed([path, os.path.dirname(path)])
 
 
 class _Removing:
