@@ -45,6 +45,11 @@ class Known:
         return self.state not in states.ENDED
 
     @property
+    def is_unreadable(self) -> bool:
+        """Whether it is a run whose record cannot be read, and which may therefore need anything."""
+        return not self.uid and not is_pending(self.id)
+
+    @property
     def is_fork(self) -> bool:
         return bool(self.origin and self.origin.is_fork)
 

@@ -45,6 +45,7 @@ _NOTICES = f"{RECORDS}/notices"
 # Kept code always stays: `diff` reads it also for runs that only a store still has.
 _OURS = {*OF_EVERY_LAUNCH, *OF_FEATURES, "places", "tuned", ".gitignore"}
 _TOKEN = "[0-9a-f]{16}"
+_SUBMISSION = rf"{_TOKEN}|launcher-[a-z0-9-]*[0-9a-f]{{12}}"
 _DRAFT = r"\.draft-[0-9a-f]{32}"
 _UNUSED_DAYS = 30
 
@@ -93,32 +94,30 @@ class _Cleaning:
             self.remover.take(leftover, self.root)
         staying = [*self.runs, *self._set_aside()]
         for run in staying:
-            self._note_names(run)
+            self._note_names(_records_of(run), is_in_use=run.state != State.COMPLETED or _has_owner(run))
         self.named.update(word for run in self.others for path in run.paths for word in path.split("/"))
-        self._packs(is_blind=any(not run.uid and not is_pending(run.id) for run in staying))
+        unreadable = next((run for run in staying if run.is_unreadable), None)
+        self._packs(unreadable)
         self._pending_children()
         self._held_copies([*staying, *self.others])
         is_rehearsing = self._rehearsals()
-        self._snapshots(next((run for run in staying if not run.uid and not is_pending(run.id)), None))
+        self._snapshots(unreadable)
         self._records()
         is_fetching = is_rehearsing or any(run.is_live and (run.fetches or not run.uid) for run in self.runs)
         why = "a live run may be reading it" if is_fetching else None
         inputs = r"[0-9a-f]{24}(\.json|\.lock|\.partial)?"
         self._take_unnamed("fetched inputs", "inputs", inputs, self.named, lambda path: why)
         for name in names_in(f"{self.root}/shells"):
-            self._take("shell", f"{RECORDS}/shells/{name}", [f"{self.root}/shells/{name}"], "it may hold your edits")
+            self._take_one("shell", f"{self.root}/shells/{name}", "it may hold your edits")
         for name in names_in(self.root):
             if name not in _OURS and not name.startswith(".removing-"):
                 self._unrecognised(f"{self.root}/{name}")
 
-    def _note_names(self, run: Known) -> None:
-        if is_pending(run.id):
-            words = _words(f"{run.place}/{name}" for name in ("pending.json", "drafts.json"))
-        else:
-            folder = RunFolder(run.place)
-            words = _words(map(folder.of_launch, range(1, folder.look().launch + 1)))
+    def _note_names(self, paths: Iterable[str], *, is_in_use: bool = True) -> None:
+        """Note what these records, which stay, have the names of."""
+        words = _words(paths)
         self.named |= words
-        if run.state != State.COMPLETED or _has_owner(run):
+        if is_in_use:
             self.in_use |= words
 
     def _set_aside(self) -> list[Known]:
@@ -148,30 +147,25 @@ class _Cleaning:
         taken = [self.remover.take(one, one.paths[0].rpartition(f"/{SET_ASIDE}/")[0]) for one in entries]
         return [run for run, entry in zip(old, taken) if entry.kept]
 
-    def _packs(self, *, is_blind: bool) -> None:
+    def _packs(self, unreadable: Optional[Known]) -> None:
         """Take the packs that no run names. One with a live job stays, and so does what its script names."""
         since = time.monotonic()
         why_unsure = "a launch is under way" if self.reservations else None
-        why_unsure = why_unsure or ("a run whose record cannot be read may name it" if is_blind else None)
+        why_unsure = why_unsure or ("a run whose record cannot be read may name it" if unreadable else None)
         for path in self._listed("packs", _TOKEN):
             token = os.path.basename(path)
             is_named, why = token in self.named, why_in_use(PackFolder(self.results_dir, token), since)
             if why:
-                words = _words(f"{path}/{name}" for name in names_in(path) if name.endswith(".sh"))
-                self.named |= words
-                self.in_use |= words
+                self._note_names(f"{path}/{name}" for name in names_in(path) if name.endswith(".sh"))
             if not is_named:
-                self._take("pack", f"{RECORDS}/packs/{token}", [path], why or why_unsure)
+                self._take_one("pack", path, why or why_unsure)
 
     def _pending_children(self) -> None:
         """Take the pending children and notices that are done, and the waiters that point at them."""
         ids = [*pending_ids(self.results_dir), *pending_ids(self.results_dir, _NOTICES)]
         opened = {one: open_pending(self.results_dir, one) for one in ids}
         waiting = [one for one in opened.values() if one and not one.is_done()]
-        for one in waiting:
-            words = _words([f"{one.path}/pending.json"])
-            self.named |= words
-            self.in_use |= words
+        self._note_names(f"{one.path}/pending.json" for one in waiting)
         needed = {awaited for one in waiting for awaited in known.awaited_ids(one)}
         going = []
         for pending_id, pending in opened.items():
@@ -206,7 +200,7 @@ class _Cleaning:
             is_read = any(needs.readers(Known("", path, State.COMPLETED)))
             if not (run.is_live or is_awaited or is_read):
                 unused = unused_copies(HeldFolder(self.results_dir, uid), children)
-                is_known = uid in by_uid or children or any(not (one.uid or is_pending(one.id)) for one in self.runs)
+                is_known = uid in by_uid or children or any(one.is_unreadable for one in self.runs)
                 self._take("held copies", run.id or f"{RECORDS}/held/{uid}", unused if is_known else [path])
 
     def _rehearsals(self) -> bool:
@@ -215,9 +209,7 @@ class _Cleaning:
         for path in self._listed("rehearsals", "[0-9a-f]+"):
             changed = max([os.lstat(path).st_mtime, *(found.st_mtime for _, found in files_at(path))])
             is_live = time.time() - changed < stored.ABANDONED_S or any(run.is_live for run in known.read_all(path))
-            self._take(
-                "rehearsal", os.path.relpath(path, self.results_dir), [path], "it may go on" if is_live else None
-            )
+            self._take_one("rehearsal", path, "it may go on" if is_live else None)
             is_any_live = is_any_live or is_live
         return is_any_live
 
@@ -229,7 +221,7 @@ class _Cleaning:
             written = [os.path.relpath(file, path) for file, found in files_at(path) if _was_written(file, found)]
             why = f"a job wrote {some(written)} there" if written else None
             why = why or (f"{unreadable.id} may need it, whose record cannot be read" if unreadable else None)
-            self._take("snapshot", f"{RECORDS}/snapshots/{name}", [path], why)
+            self._take_one("snapshot", path, why)
         reserved = {blob for one in self.reservations for blob in one.blobs}
         by_digest = defaultdict(list)  # with its executable and private copies
         for folder in self._listed("blobs", "[0-9a-f]{2}"):
@@ -261,9 +253,7 @@ class _Cleaning:
 
         self._take_unnamed("sweep records", "sweeps", _TOKEN, self.in_use, why_unready)
         for executor in PACKAGES:
-            self._take_unnamed(
-                "submissions", executor, rf"{_TOKEN}|launcher-[a-z0-9-]*[0-9a-f]{{12}}", self.in_use, why_new
-            )
+            self._take_unnamed("submissions", executor, _SUBMISSION, self.in_use, why_new)
         self._take_unnamed("dispatcher logs", "dispatchers", r"\d{8}-\d{6}-[0-9a-f]{6}\.log", self.in_use, why_new)
         why_busy = "live runs may need them" if self.is_busy else None
         self._take_unnamed("parents files", "parents", r"[0-9a-f]{12}\.json", self.named, lambda path: why_busy)
@@ -280,11 +270,13 @@ class _Cleaning:
         by_reason = defaultdict(list)
         for path in self._listed(folder, pattern):
             if os.path.basename(path).partition(".")[0] not in needed:
-                by_reason[
-                    why_kept(path) or why_not_ours(path if os.path.isdir(path) else os.path.dirname(path))
-                ].append(path)
+                why = why_kept(path) or why_not_ours(path if os.path.isdir(path) else os.path.dirname(path))
+                by_reason[why].append(path)
         for why, paths in by_reason.items():
             self._take(kind, f"{RECORDS}/{folder}", paths, why)
+
+    def _take_one(self, kind: str, path: str, why: Optional[str]) -> None:
+        self._take(kind, os.path.relpath(path, self.results_dir), [path], why)
 
     def _take(self, kind: str, name: str, paths: list[str], why: Optional[str] = None) -> None:
         if paths:
@@ -311,6 +303,13 @@ def _reservations(results_dir: str) -> dict[str, Reservation]:
     folder = f"{results_dir}/{RESERVATIONS}"
     paths = (f"{folder}/{name}" for name in names_in(folder) if name.endswith(".json"))
     return {path: found for path in paths if (found := records.read(path, Reservation))}
+
+
+def _records_of(run: Known) -> Iterable[str]:
+    if is_pending(run.id):
+        return [f"{run.place}/pending.json", f"{run.place}/drafts.json"]
+    folder = RunFolder(run.place)
+    return map(folder.of_launch, range(1, folder.look().launch + 1))
 
 
 def _words(paths: Iterable[str]) -> set[str]:
