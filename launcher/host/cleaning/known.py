@@ -41,6 +41,11 @@ class Known:
     packs: tuple[str, ...] = ()
 
     @property
+    def prefix(self) -> str:
+        """Of its generation in the store."""
+        return f"{self.key}/{self.generation}"
+
+    @property
     def is_live(self) -> bool:
         return self.state not in states.ENDED
 

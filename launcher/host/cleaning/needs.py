@@ -33,6 +33,9 @@ class Needs:
         found = {one.place: one for name in (run.id, run.uid) for one in self._children.get(name, ())}
         return [one for one in found.values() if any(map(run.is_parent, one.parents))]
 
+    def forks(self, run: Known) -> list[Known]:
+        return [child for child in self.children(run) if child.is_fork]
+
     def readers(self, run: Known) -> Iterator[Known]:
         """Those whose job is given the run's folder, something in it, or its experiment's folder."""
         stored = [f"{run.storage.uri}/{run.key}"] if self._with_store and run.storage.uri and run.key else []

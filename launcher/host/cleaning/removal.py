@@ -69,6 +69,7 @@ def why_not_ours(path: str) -> Optional[str]:
 class _Removing:
     def __init__(self, removal: Removal, remover: Remover) -> None:
         self.removal, self.remover, self.results_dir = removal, remover, removal.results_dir
+        self.records_dir, self.graph = f"{self.results_dir}/{RECORDS}", Graph(self.results_dir, self.results_dir)
         self.unreachable: dict[Optional[str], str] = {}  # why, by the store's URI
         own = known.read_all(self.results_dir) if self.results_dir else stored.read_all(removal.storage)
         self.own = {run.place: run for run in own}
@@ -121,12 +122,11 @@ class _Removing:
             tokens -= {token for run in list_previous(self.results_dir) for token in run.packs}
         for pack in (PackFolder(self.results_dir, token) for token in sorted(tokens)):
             if is_folder(pack.path) and not (why_not_ours(pack.path) or why_in_use(pack, since)):
-                entry = Entry("pack", f"{RECORDS}/packs/{pack.token}", (pack.path,))
-                self.remover.take(entry, f"{self.results_dir}/{RECORDS}")
+                self.remover.take(Entry("pack", f"{RECORDS}/packs/{pack.token}", (pack.path,)), self.records_dir)
 
     def _take_pending(self, child: Known) -> None:
         entry = Entry("pending child", child.id, (child.place,), version=child.version)
-        if not (self.removal.only_checkpoints or self.remover.take(entry, f"{self.results_dir}/{RECORDS}").kept):
+        if not (self.removal.only_checkpoints or self.remover.take(entry, self.records_dir).kept):
             self.gone[child.place] = child
 
     def _add_stored_only(self) -> None:
@@ -158,8 +158,7 @@ class _Removing:
         if run.storage.uri not in self.unreachable:
             try:
                 is_whole = self.removal.with_store and not self.removal.only_checkpoints
-                forks = [child for child in self.needs.children(run) if child.is_fork]
-                return stored.why_live(run) or (stored.why_pinned(run, forks) if is_whole else None)
+                return stored.why_live(run) or (stored.why_pinned(run, self.needs.forks(run)) if is_whole else None)
             except OSError as error:
                 self.unreachable[run.storage.uri] = str(error)
         if run.state == State.COMPLETED and not self.removal.with_store:
@@ -174,14 +173,13 @@ class _Removing:
                 return f"{user.id} stays, and needs it"
         if not self.remover.is_removing:
             return None
-        graph = Graph(self.results_dir, self.results_dir)
         if is_pending(run.id):
-            return None if pending_status(graph, run.id).state == run.state else CHANGED
+            return None if pending_status(self.graph, run.id).state == run.state else CHANGED
         if run.is_on_disk:
             if known.read_one(self.results_dir, run.id) != run:
                 return CHANGED
             for waiter in filter(is_pending, waiters(self.results_dir, run.id)):
-                if not waiter.startswith(RECORDS) and pending_status(graph, waiter).state == State.PENDING:
+                if not waiter.startswith(RECORDS) and pending_status(self.graph, waiter).state == State.PENDING:
                     return f"its child {waiter} is pending"
         return self._why_in_store(run)
 
@@ -193,7 +191,7 @@ class _Removing:
             return
         if run.is_on_disk:
             if self.remover.is_removing:
-                kill_lost(Graph(self.results_dir, self.results_dir).status(run.id))
+                kill_lost(self.graph.status(run.id))
             is_along = run.place not in self.removal.places
             note = f"it scored {run.parents[0].id}" if is_along else None
             entry = Entry("scorer" if is_along else "run", run.id, (run.place,), note=note, version=run.version)
@@ -202,7 +200,7 @@ class _Removing:
         self.gone[run.place] = run
         held = HeldFolder(self.results_dir, run.uid)
         if run.is_on_disk and run.uid and is_folder(held.path) and not self._has_twin(run):
-            self.remover.take(Entry("held copies", run.id, (held.path,)), f"{self.results_dir}/{RECORDS}")
+            self.remover.take(Entry("held copies", run.id, (held.path,)), self.records_dir)
         if run.is_fork and self.removal.with_store and self.remover.is_removing:
             self._unpin_for(run)
 
@@ -213,10 +211,8 @@ class _Removing:
         if fork.is_previous:
             stored.unpin_earlier(fork, list(self.own.values()), self.gone)
         for parent in (one for one in self.own.values() if one.storage.uri and one.is_parent(fork.parents[0])):
-            forks = [child for child in self.needs.children(parent) if child.is_fork]
-            if all(one.place in self.gone for one in forks):
-                with contextlib.suppress(OSError):  # a pin that is left only keeps a checkpoint
-                    stored.unpin(parent, forks)
+            with contextlib.suppress(OSError):  # a pin that is left only keeps a checkpoint
+                stored.unpin(parent, self.needs.forks(parent), self.gone)
 
     def _take_checkpoints(self, run: Known) -> None:
         children, may_restart = self.needs.children(run), self.removal.may_restart
@@ -227,5 +223,4 @@ class _Removing:
             for entry in checkpoints.in_folder(run, forked, may_restart):
                 self.remover.take(entry, os.path.dirname(run.place))
             if run.uid and (copies := checkpoints.unused_copies(HeldFolder(self.results_dir, run.uid), children)):
-                entry = Entry("held copies", run.id, tuple(copies))
-                self.remover.take(entry, f"{self.results_dir}/{RECORDS}")
+                self.remover.take(Entry("held copies", run.id, tuple(copies)), self.records_dir)

@@ -97,10 +97,11 @@ def remove_run(remover: Remover, run: Known) -> list[Entry]:
     return taken
 
 
-def unpin(parent: Known, forks: Sequence[Known]) -> None:
-    """Take back the pins of these forks, which were its last."""
-    store, prefix = store_of(parent.storage), f"{parent.key}/{parent.generation}"
-    store.delete([f"{prefix}/forked/{pin}" for pin in _pins_of(store, prefix, forks)])
+def unpin(parent: Known, forks: Sequence[Known], gone: Collection[str]) -> None:
+    """Take back the pins of a run's forks, if those are all gone."""
+    if all(one.place in gone for one in forks):
+        store = store_of(parent.storage)
+        store.delete([f"{parent.prefix}/forked/{pin}" for pin in _pins_of(store, parent.prefix, forks)])
 
 
 def unpin_earlier(fork: Known, everyone: Sequence[Known], gone: Collection[str]) -> None:
@@ -109,8 +110,8 @@ def unpin_earlier(fork: Known, everyone: Sequence[Known], gone: Collection[str])
         for successor in (one for one in everyone if one.storage.uri and any(map(one.is_parent, fork.parents))):
             for old in (read_one(successor.storage, prefix) for prefix in _generations(successor)):
                 forks = _forks_of(old, everyone)
-                if fork in forks and all(one.place in gone for one in forks):
-                    unpin(old, forks)
+                if fork in forks:
+                    unpin(old, forks, gone)
 
 
 def _forks_of(run: Known, among: Sequence[Known]) -> list[Known]:
@@ -118,8 +119,8 @@ def _forks_of(run: Known, among: Sequence[Known]) -> list[Known]:
 
 
 def remove_checkpoints(remover: Remover, run: Known, forked: Collection[int], may_restart: bool) -> None:
-    store, prefix = store_of(run.storage), f"{run.key}/{run.generation}"
-    found, pins = list_checkpoints(store, f"{prefix}/checkpoints"), _pins(store, prefix)
+    store = store_of(run.storage)
+    found, pins = list_checkpoints(store, f"{run.prefix}/checkpoints"), _pins(store, run.prefix)
     newest = next((one for one in resume_order(found) if one.complete), None)
     entry, going = Entry("stored checkpoints", run.id, version=run.version, store=store.uri), []
     for one in found:
@@ -201,8 +202,8 @@ def _take_rehearsals(remover: Remover, storage: Storage) -> None:
 def _why_earlier_stays(
     old: Known, newest: Known, in_folder: Known, needs: Needs, gone: Sequence[Known]
 ) -> Optional[str]:
-    store, prefix = store_of(old.storage), f"{old.key}/{old.generation}"
-    if _pins(store, prefix) - _pins_of(store, prefix, _forks_of(old, gone)):
+    store = store_of(old.storage)
+    if _pins(store, old.prefix) - _pins_of(store, old.prefix, _forks_of(old, gone)):
         return "a fork starts from it"
     if old.generation == in_folder.generation:
         return "it is the copy of the run in this folder"
