@@ -22,6 +22,7 @@ from launcher.storage import stored_runs
 from launcher.storage.stored_runs import StoredRun
 from launcher.storage.stores import open_store
 from launcher.storage.stores.common import each
+from launcher.storage.stores.protocol import Store
 from launcher.worker.command.arguments import leaves
 from launcher.worker.command.notation import yaml_value
 
@@ -87,12 +88,18 @@ def is_proven_in_store(spec: RunSpec, stored: StoredRun) -> bool:
     return has_includes and spec.program.pass_params != "set"
 
 
+def found_in_stores(runs: dict[int, RunSpec], stores: dict[int, Store]) -> list[int]:
+    """The indices of the runs that their stores have a place for. Each experiment is listed once."""
+    experiments = {(store, runs[i].name) for i, store in stores.items()}
+    known = {(store, name): set(store.children(name)) for store, name in experiments}
+    return [i for i, store in stores.items() if runs[i].hash[:HASH_DIGITS] in known[store, runs[i].name]]
+
+
 def read_from_stores(runs: dict[int, RunSpec]) -> dict[int, StoredRun]:
     """The newest record of each run that its store has. Raises OSError."""
     opened = functools.cache(open_store)
     stores = {i: opened(spec.storage.uri, spec.storage.endpoint_url) for i, spec in runs.items() if spec.storage.uri}
-    known = {pair: set(pair[0].children(pair[1])) for pair in {(store, runs[i].name) for i, store in stores.items()}}
-    there = [i for i, store in stores.items() if runs[i].hash[:HASH_DIGITS] in known[store, runs[i].name]]
+    there = found_in_stores(runs, stores)
 
     def read(index: int) -> Optional[StoredRun]:
         store, key = stores[index], stored_runs.run_key(runs[index])

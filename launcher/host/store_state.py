@@ -11,6 +11,7 @@ from launcher.base.problems import Problem, Refused
 from launcher.host.backfill import is_behind
 from launcher.host.code_changes import Freshness, by_code, freshness
 from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.earlier_hashes import found_in_stores
 from launcher.host.lineage import is_outdated
 from launcher.runs.folder import Code, RunFolder, uid_of
 from launcher.runs.spec import RunSpec
@@ -19,20 +20,21 @@ from launcher.runs.status import code_fields
 from launcher.snapshots.versions import own_code
 from launcher.storage import stored_runs
 from launcher.storage.stores import open_store
+from launcher.storage.stores.common import each
 from launcher.storage.stores.protocol import Store
 from launcher.worker.resume import newest_checkpoint
 from launcher.worker.starting_point import NOTHING_TO_RESUME
 
-_THREADS = 8
+_SAME_PLACE = "runs that differ only in this would share one place in the store. Add job.identity.include=[run_name]."
 
 
 def with_store_state(
-    runs: list[RunSpec], decisions: list[Decision], rerun: bool, code: Optional[Code] = None, rerun_stale: bool = False
+    runs: list[RunSpec], decisions: list[Decision], rerun: bool, code: Optional[Code], rerun_stale: bool
 ) -> list[Decision]:
     """Correct the decisions by what the runs' stores hold. Raises Refused if a store cannot be used."""
     opened = functools.cache(open_store)
-    asked = [i for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING]
-    stores = {i: opened(runs[i].storage.uri or "", runs[i].storage.endpoint_url) for i in asked}
+    asked = {i: spec for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING}
+    stores = {i: opened(spec.storage.uri or "", spec.storage.endpoint_url) for i, spec in asked.items()}
     decisions, behind = list(decisions), set()
     for i, (spec, decision) in enumerate(zip(runs, decisions)):
         if not (spec.storage.uri and decision.is_skipped_as_completed):
@@ -40,31 +42,19 @@ def with_store_state(
         if (decision.reread and decision.status.detail != "adopted") or is_behind(spec, decision.status):
             decisions[i] = replace(decisions[i], backfill=True)
             behind.add(opened(spec.storage.uri, spec.storage.endpoint_url))
-    if asked or behind:
-        from concurrent.futures import ThreadPoolExecutor
-
-        try:
-            for store in {*stores.values(), *behind}:
-                store.check(write=True)
-            known = {pair: set(pair[0].children(pair[1])) for pair in {(stores[i], runs[i].name) for i in asked}}
-            there = [
-                i for i in asked if stored_runs.run_key(runs[i]).rpartition("/")[2] in known[stores[i], runs[i].name]
-            ]
-            with ThreadPoolExecutor(_THREADS) as threads:
-                for i, decision in zip(
-                    there,
-                    threads.map(lambda i: _ask(stores[i], runs[i], decisions[i], rerun, code, rerun_stale), there),
-                ):
-                    decisions[i] = decision
-        except OSError as error:
-            raise Refused(Problem("storage.uri", f"{str(error).rstrip('.')}.")) from None
+    try:
+        for store in {*stores.values(), *behind}:
+            store.check(write=True)
+        there = found_in_stores(asked, stores)
+        answers = each(lambda i: _ask(stores[i], runs[i], decisions[i], rerun, code, rerun_stale), there)
+    except OSError as error:
+        raise Refused(Problem("storage.uri", f"{str(error).rstrip('.')}.")) from None
+    for index, answer in zip(there, answers):
+        decisions[index] = answer
     shared = Counter((stores[i].uri, stored_runs.run_key(runs[i])) for i in asked)
     for index, (spec, decision) in enumerate(zip(runs, decisions)):
         if index in stores and shared[stores[index].uri, stored_runs.run_key(spec)] > 1:
-            message = (
-                "runs that differ only in this would share one place in the store. Add job.identity.include=[run_name]."
-            )
-            decisions[index] = replace(decision, problem=("run_name", message))
+            decisions[index] = replace(decision, problem=("run_name", _SAME_PLACE))
         elif spec.storage.resume == "required" and _starts_from_nothing(spec, decision, stores.get(index)):
             decisions[index] = replace(decision, problem=("storage.resume", f"{NOTHING_TO_RESUME}."))
     return decisions
