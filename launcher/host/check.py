@@ -15,7 +15,7 @@ from launcher.hardware.facts import Machine
 from launcher.host import needs as checks
 from launcher.host import sharing
 from launcher.host.decide import decide
-from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision, Intent
 from launcher.host.lineage import descendants
 from launcher.host.submit import Rendered, as_tasks
 from launcher.runs import states
@@ -64,10 +64,9 @@ def check_batch(asked: BatchToCheck) -> CheckedBatch:
     fit = executor.check_fit(runs, asked.machine)
     problems = [*_results_problems(runs), *_variable_problems(runs, executor), *_need_problems(runs, needs, executor)]
     found = CheckedBatch([*problems, *fit.problems], fit.notes)
+    intent = Intent(asked.code, asked.rerun, asked.rerun_stale)
     try:
-        found.decisions.extend(
-            decide(runs, asked.code, asked.rerun, asked.with_commands, rerun_stale=asked.rerun_stale)
-        )
+        found.decisions.extend(decide(runs, intent, with_commands=asked.with_commands))
     except Refused as refusal:
         found.problems.extend(refusal.problems)
     except OSError as error:

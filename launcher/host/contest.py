@@ -12,7 +12,7 @@ from launcher.base.problems import Refused
 from launcher.executors import registry
 from launcher.host.advance import advance_children
 from launcher.host.decide import can_resume_here, decide
-from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision, Intent
 from launcher.host.preview import previewed
 from launcher.host.submit import submit_due
 from launcher.runs.contest import MOVED, Contest, Entrant, Standing, terms_of
@@ -197,11 +197,11 @@ def _resume(passed: list[tuple[RunStatus, Launch, EarlyStop]]) -> None:
         if not can_resume_here(run.executor, folder.attempt(run.attempt_count)):
             folder.mark(launch.number, "put-off", "it may go on where it ran; to move it, repeat its command")
         elif not missing_variables(spec):
-            batches[run.executor, launch.code or Code(""), launch.budget].append((folder, launch.number, spec))
-    for (name, code, budget), batch in batches.items():
+            batches[run.executor, Intent(launch.code or Code("")), launch.budget].append((folder, launch.number, spec))
+    for (name, intent, budget), batch in batches.items():
         specs = [spec for _, _, spec in batch]
         try:
-            submit_due(name, specs, decide(specs, code, False), code, budget)
+            submit_due(name, specs, decide(specs, intent), intent, budget)
         except (OSError, Refused) as error:
             for folder, number, _ in batch:
                 folder.mark(number, "put-off", f"it may go on, but was not submitted: {error}")

@@ -11,7 +11,7 @@ from launcher.base.codec import altered
 from launcher.executors import registry
 from launcher.host import earlier_hashes
 from launcher.host.code_changes import by_code, code_that_ran
-from launcher.host.decision import Action, Decision
+from launcher.host.decision import Action, Decision, Intent
 from launcher.host.lineage import is_outdated
 from launcher.host.parallel_read import read_each
 from launcher.runs import states
@@ -26,9 +26,7 @@ from launcher.worker.outcome import file_says_complete
 _OnDisk = Callable[[dict[int, RunSpec]], dict[int, Decision]]
 
 
-def decide(
-    runs: list[RunSpec], code: Optional[Code], rerun: bool, with_commands: bool = False, *, rerun_stale: bool = False
-) -> list[Decision]:
+def decide(runs: list[RunSpec], intent: Intent, *, with_commands: bool = False) -> list[Decision]:
     """Decide what to do about each run.
 
     Where a run goes by another hash than its own, its entry in `runs` is replaced with one that has that hash.
@@ -42,9 +40,9 @@ def decide(
         }
         known = [(specs[i], run_id) for i, run_id in ids.items() if run_id]
         dirs = [f"{spec.results_dir}/{run_id}" for spec, run_id in known]
-        decided = iter(read_each(dirs, lambda index: _decide(*known[index], code, rerun, rerun_stale)))
+        decided = iter(read_each(dirs, lambda index: _decide(*known[index], intent)))
         return {
-            i: next(decided) if ids[i] else Decision(Action.START, _unlaunched(spec, new_id(spec), code))
+            i: next(decided) if ids[i] else Decision(Action.START, _unlaunched(spec, new_id(spec), intent.code))
             for i, spec in specs.items()
         }
 
@@ -53,7 +51,7 @@ def decide(
         _leave_taken_hashes(runs, found, on_disk)
         _take_earlier_hashes(runs, found, on_disk)
     except OSError:
-        _asking_stores(runs, list(found.values()), rerun)  # it has the better words for a store that cannot be used
+        _asking_stores(runs, list(found.values()), intent)  # it has the better words for a store that cannot be used
         raise
     planned = {spec.hash[:HASH_DIGITS] for spec in runs}
 
@@ -72,22 +70,20 @@ def decide(
         if decision.is_skipped_as_completed and _asks_for_more(spec, decision.status):
             decision = replace(decision, reread=True)
         decisions.append(decision)
-    decisions = _asking_stores(runs, decisions, rerun, code, rerun_stale)
+    decisions = _asking_stores(runs, decisions, intent)
     if not with_commands:
         return decisions
     from launcher.host.preview import previewed
 
-    return previewed(runs, decisions, code)
+    return previewed(runs, decisions, intent.code)
 
 
-def _asking_stores(
-    runs: list[RunSpec], decisions: list[Decision], rerun: bool, code: Optional[Code] = None, rerun_stale: bool = False
-) -> list[Decision]:
+def _asking_stores(runs: list[RunSpec], decisions: list[Decision], intent: Intent) -> list[Decision]:
     if not any(spec.storage.uri or spec.storage.resume == "required" for spec in runs):
         return decisions
     from launcher.host.store_state import with_store_state
 
-    return with_store_state(runs, decisions, rerun, code, rerun_stale)
+    return with_store_state(runs, decisions, intent)
 
 
 def _asks_for_more(spec: RunSpec, status: RunStatus) -> bool:
@@ -163,12 +159,12 @@ def _unlaunched(spec: RunSpec, run_id: str, code: Optional[Code] = None) -> RunS
     )  # fmt: skip
 
 
-def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool, rerun_stale: bool) -> Decision:
+def _decide(spec: RunSpec, run_id: str, intent: Intent) -> Decision:
     status, launch, attempt = read_run(spec.results_dir, run_id, registry.presence)
     if status.state == State.UNKNOWN:
         return Decision(Action.UNKNOWN, status)
     if status.state == State.PENDING and not status.launch:
-        return _decide_foreign(spec, _unlaunched(spec, run_id), rerun)
+        return _decide_foreign(spec, _unlaunched(spec, run_id), intent.rerun)
     if spec.origin and status.origin and spec.origin.command == status.origin.command != "":
         was_never_submitted = status.state == State.INTERRUPTED and not status.started
         if not was_never_submitted:  # several may advance a stage at once, and a child that failed must stay so
@@ -178,20 +174,20 @@ def _decide(spec: RunSpec, run_id: str, code: Optional[Code], rerun: bool, rerun
     changes = list(earlier_hashes.differences(spec, launch, status.state == State.COMPLETED)) if launch else []
     if changes and not spec.run_name:
         return Decision(Action.TAKEN, status)
-    if status.state in states.LIVE and rerun:
+    if status.state in states.LIVE and intent.rerun:
         return Decision(Action.LIVE, status, problem=("--rerun", f"{run_id} is {status.state}. Cancel it first."))
-    if rerun:
+    if intent.rerun:
         return Decision(Action.RERUN, status)
     if launch and (changes or launch.run["hash"] != spec.hash):
         listed = "; ".join(list(_differences(launch.run["identity"], spec.identity)) or changes)
         fix = "Choose another run_name, or add --rerun to set the old run aside."
         return Decision(Action.SKIP, status, problem=("run_name", f"{run_id} holds a different run ({listed}). {fix}"))
-    if not _may_go_on(spec, status, launch, attempt) and status.state in states.LIVE:
+    action = Action.CONTINUE if _may_go_on(spec, status, launch, attempt) else Action.SKIP
+    if action == Action.SKIP and status.state in states.LIVE:
         return Decision(Action.LIVE, status)
     notes = tuple(_changes(spec, launch, attempt)) if launch and status.attempt_count else ()
-    action = Action.CONTINUE if _may_go_on(spec, status, launch, attempt) else Action.SKIP
     decision = Decision(action, status, notes, generation=launch.generation if launch else 1)
-    return by_code(decision, code_that_ran(status, launch), own_code(code, spec), rerun_stale) if code else decision
+    return by_code(decision, code_that_ran(status, launch), own_code(intent.code, spec), intent.rerun_stale)
 
 
 def _may_go_on(spec: RunSpec, status: RunStatus, launch: Optional[Launch], last: Optional[Attempt]) -> bool:

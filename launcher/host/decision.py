@@ -25,6 +25,15 @@ LAUNCHING = (Action.START, Action.CONTINUE, Action.RERUN)
 
 
 @dataclass(frozen=True)
+class Intent:
+    """What a command brings to its decisions, beside the runs."""
+
+    code: Code
+    rerun: bool = False
+    rerun_stale: bool = False
+
+
+@dataclass(frozen=True)
 class Decision:
     action: Action
     status: RunStatus

@@ -10,10 +10,10 @@ from typing import Optional
 from launcher.base.problems import Problem, Refused
 from launcher.host.backfill import is_behind
 from launcher.host.code_changes import Freshness, by_code, freshness
-from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision, Intent
 from launcher.host.earlier_hashes import found_in_stores
 from launcher.host.lineage import is_outdated
-from launcher.runs.folder import Code, RunFolder, uid_of
+from launcher.runs.folder import RunFolder, uid_of
 from launcher.runs.spec import RunSpec
 from launcher.runs.states import State
 from launcher.runs.status import code_fields
@@ -28,9 +28,7 @@ from launcher.worker.starting_point import NOTHING_TO_RESUME
 _SAME_PLACE = "runs that differ only in this would share one place in the store. Add job.identity.include=[run_name]."
 
 
-def with_store_state(
-    runs: list[RunSpec], decisions: list[Decision], rerun: bool, code: Optional[Code], rerun_stale: bool
-) -> list[Decision]:
+def with_store_state(runs: list[RunSpec], decisions: list[Decision], intent: Intent) -> list[Decision]:
     """Correct the decisions by what the runs' stores hold. Raises Refused if a store cannot be used."""
     opened = functools.cache(open_store)
     asked = {i: spec for i, spec in enumerate(runs) if spec.storage.uri and decisions[i].action in LAUNCHING}
@@ -46,7 +44,7 @@ def with_store_state(
         for store in {*stores.values(), *behind}:
             store.check(write=True)
         there = found_in_stores(asked, stores)
-        answers = each(lambda i: _ask(stores[i], runs[i], decisions[i], rerun, code, rerun_stale), there)
+        answers = each(lambda i: _ask(stores[i], runs[i], decisions[i], intent), there)
     except OSError as error:
         raise Refused(Problem("storage.uri", f"{str(error).rstrip('.')}.")) from None
     for index, answer in zip(there, answers):
@@ -60,16 +58,14 @@ def with_store_state(
     return decisions
 
 
-def _ask(
-    store: Store, spec: RunSpec, decision: Decision, rerun: bool, code: Optional[Code], rerun_stale: bool
-) -> Decision:
+def _ask(store: Store, spec: RunSpec, decision: Decision, intent: Intent) -> Decision:
     key, status = stored_runs.run_key(spec), decision.status
     generation = stored_runs.newest_generation(store, key)
     stored = stored_runs.read_stored(store, key, generation)
     if stored is None:
-        return replace(decision, generation=max(decision.generation, generation + (rerun or decision.is_stale)))
+        return replace(decision, generation=max(decision.generation, generation + (intent.rerun or decision.is_stale)))
     folder, uid = RunFolder(status.dir), uid_of(stored.uid, spec.name, stored.hash, generation)
-    rerun = rerun or is_outdated(spec.origin, stored.origin)
+    rerun = intent.rerun or is_outdated(spec.origin, stored.origin)
     ended = [attempt.worker for attempt in folder.attempts(status.attempt_count)]
     ran = code_fields(stored.code_ids)
     if stored.is_live(ended) and not spec.storage.take_over:
@@ -83,12 +79,12 @@ def _ask(
         return decision
     if rerun:
         return replace(decision, generation=generation + 1)
-    today = own_code(code or Code(""), spec)
+    today = own_code(intent.code, spec)
     is_completed, is_newer = stored.state == State.COMPLETED, decision.generation < generation
     if is_completed:
         done = replace(status, state=State.COMPLETED, cause=None, detail="adopted", metrics=stored.metrics, **ran)
         adopted = Decision(Action.ADOPT, done, generation=generation, uid=uid, code=stored.code)
-        judged = by_code(adopted, stored.code, today, rerun_stale) if code else adopted
+        judged = by_code(adopted, stored.code, today, intent.rerun_stale)
         if judged.is_stale:
             return replace(judged, status=replace(done, uid=status.uid or uid), generation=generation + 1)
         if not decision.is_stale:
@@ -101,7 +97,7 @@ def _ask(
         return Decision(Action.RERUN, status, (note,), generation=generation, uid=uid, code=stored.code)
     action = Action.CONTINUE if decision.action == Action.START else decision.action
     continued = replace(decision, action=action, generation=generation, uid=uid, code=stored.code or decision.code)
-    return by_code(continued, stored.code, today, rerun_stale) if code and not status.attempt_count else continued
+    return continued if status.attempt_count else by_code(continued, stored.code, today, intent.rerun_stale)
 
 
 def _starts_from_nothing(spec: RunSpec, decision: Decision, store: Optional[Store]) -> bool:

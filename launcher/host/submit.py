@@ -14,7 +14,7 @@ from launcher.executors.interface import Submission, Task
 from launcher.host.advance import advance
 from launcher.host.code_changes import to_record
 from launcher.host.decide import decide
-from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision, Intent
 from launcher.host.lineage import descendants
 from launcher.host.query import kill_lost
 from launcher.runs import states
@@ -93,24 +93,17 @@ def submit(executor: str, order: Order) -> list[Decision]:
 
 
 def submit_due(
-    executor: str,
-    specs: list[RunSpec],
-    decisions: list[Decision],
-    code: Code,
-    budget: Optional[Budget],
-    *,
-    rerun: bool = False,
-    rerun_stale: bool = False,
+    executor: str, specs: list[RunSpec], decisions: list[Decision], intent: Intent, budget: Optional[Budget]
 ) -> list[Decision]:
     """Render and submit runs that have become due since their command's checks. Raises OSError if they must wait."""
     launching = [pair for pair in zip(specs, decisions) if pair[1].action in LAUNCHING and not pair[1].problem]
-    tasks = as_tasks(launching, code)
+    tasks = as_tasks(launching, intent.code)
     submissions = registry.executor(executor).render(tasks)
     if why := registry.executor(executor).why_not_now(submissions):  # before claiming, which would leave dead launches
         raise OSError(why)
     rendered = Rendered([Member(task.id, task.launch) for task in tasks], submissions)
     left, ledger = (budget.left, budget.ledger) if budget else (None, None)
-    return submit(executor, Order(specs, code, rendered, rerun, None, left, ledger, rerun_stale))
+    return submit(executor, Order(specs, intent.code, rendered, intent.rerun, None, left, ledger, intent.rerun_stale))
 
 
 def as_tasks(launching: list[tuple[RunSpec, Decision]], code: Code) -> list[Task]:
@@ -131,7 +124,7 @@ def as_tasks(launching: list[tuple[RunSpec, Decision]], code: Code) -> list[Task
 def _still_due(order: Order) -> tuple[list[Decision], dict[int, int]]:
     """Fresh decisions, and for each rendered member that is still to be launched, the index of its run."""
     members = {member.id: (place, member.launch) for place, member in enumerate(order.rendered.members)}
-    fresh = decide(order.runs, order.code, order.rerun, rerun_stale=order.rerun_stale)
+    fresh = decide(order.runs, Intent(order.code, order.rerun, order.rerun_stale))
     decisions, places = [], {}
     children = descendants(order.runs[0].results_dir, {one.status.uid for one in fresh if one.action == Action.RERUN})
     for index, (spec, decision) in enumerate(zip(order.runs, fresh)):

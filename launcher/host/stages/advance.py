@@ -11,7 +11,7 @@ from launcher.base import records
 from launcher.base.problems import Refused
 from launcher.executors import registry
 from launcher.host.decide import decide
-from launcher.host.decision import LAUNCHING, Action, Decision
+from launcher.host.decision import LAUNCHING, Action, Decision, Intent
 from launcher.host.stages.checkpoints import pin_forked, secured
 from launcher.host.stages.children import Child, Due, Unstartable, due_children
 from launcher.host.stages.outlook import Graph, Outlook, outlook
@@ -180,7 +180,8 @@ def _launch(graph: Graph, children: list[list[Child]]) -> list[tuple[RunSpec, De
     """Decide about the runs, and submit those that are missing. Each is given as the children that amount to it."""
     record, code = children[0][0].pending.record, children[0][0].draft.code or Code("")
     specs = [twins[0].spec for twins in children]
-    decisions = decide(specs, code, record.rerun, graph.is_preview, rerun_stale=record.rerun_stale)
+    intent = Intent(code, record.rerun, record.rerun_stale)
+    decisions = decide(specs, intent, with_commands=graph.is_preview)
     for index, (twins, decision) in enumerate(zip(children, decisions)):
         if graph.is_preview:
             graph.known[decision.status.id] = as_parent(specs[index], decision)
@@ -193,9 +194,7 @@ def _launch(graph: Graph, children: list[list[Child]]) -> list[tuple[RunSpec, De
             if origin and origin.step is not None and origin.user != digest(twins[0].pending.record.id):
                 HeldFolder(graph.results_dir, origin.parents[0].uid).release(origin.step, origin.user)
     if not graph.is_preview:
-        decisions = submit_due(
-            record.executor, specs, decisions, code, record.budget, rerun=record.rerun, rerun_stale=record.rerun_stale
-        )
+        decisions = submit_due(record.executor, specs, decisions, intent, record.budget)
     return list(zip(specs, decisions))
 
 
