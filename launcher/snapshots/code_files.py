@@ -5,6 +5,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Callable
 
 from launcher.snapshots.fingerprint import git
 from launcher.snapshots.ignored_code import BUILT
@@ -100,30 +101,19 @@ def named_scripts(source: bytes, folders: Iterable[str]) -> set[str]:
     return set(filter(os.path.isfile, (os.path.normpath(f"{folder}/{name}") for folder in folders for name in names)))
 
 
-class Modules:
-    """Finds the files behind module names, looking at each folder once."""
-
-    def __init__(self) -> None:
-        self._listings: dict[str, frozenset[str]] = {}
-
-    def files(self, names: Iterable[str], folder: str, roots: Sequence[str]) -> Iterator[str]:
-        """The files that importing these names runs. Relative names start from `folder`, and others from `roots`."""
-        for name in names:
-            rest = name.lstrip(".")
-            dots = len(name) - len(rest)
-            for place in [os.path.normpath(folder + "/.." * (dots - 1))] if dots else roots:
-                for part in rest.split("."):
-                    if f"{part}.py" in self._names(place):
-                        yield f"{place}/{part}.py"
-                    if part not in self._names(place):
-                        break
-                    place = f"{place}/{part}"
-                    if "__init__.py" in self._names(place):
-                        yield f"{place}/__init__.py"
-
-    def _names(self, folder: str) -> frozenset[str]:
-        if folder not in self._listings:
-            self._listings[folder] = frozenset()
-            with contextlib.suppress(OSError):
-                self._listings[folder] = frozenset(os.listdir(folder))
-        return self._listings[folder]
+def module_files(
+    names: Iterable[str], folder: str, roots: Sequence[str], listed: Callable[[str], set[str]]
+) -> Iterator[str]:
+    """The files that importing these names runs. Relative names start from `folder`, and others from `roots`."""
+    for name in names:
+        rest = name.lstrip(".")
+        dots = len(name) - len(rest)
+        for place in [os.path.normpath(folder + "/.." * (dots - 1))] if dots else roots:
+            for part in rest.split("."):
+                if f"{part}.py" in listed(place):
+                    yield f"{place}/{part}.py"
+                if part not in listed(place):
+                    break
+                place = f"{place}/{part}"
+                if "__init__.py" in listed(place):
+                    yield f"{place}/__init__.py"

@@ -233,7 +233,7 @@ def _treatment(
         return _LINK
     if listing and path not in listing.kept:
         return _LINK
-    if is_folder and not listing and (entry.name in NOT_CODE or not _names(entry.path)):
+    if is_folder and not listing and (entry.name in NOT_CODE or not names_in(entry.path)):
         return _LINK
     marks = NOT_CODE_MARKS if is_folder else ()
     return _LINK if any(os.path.exists(f"{entry.path}/{mark}") for mark in marks) else _COPY
@@ -247,7 +247,8 @@ def _is_code(rules: _Rules, path: str) -> bool:
     return not any(os.path.exists(f"{place}/{mark}") for mark in (*NOT_CODE_MARKS, RECORDS))
 
 
-def _names(folder: str) -> set[str]:
+def names_in(folder: str) -> set[str]:
+    """What a folder holds; nothing if it cannot be read."""
     try:
         return set(os.listdir(folder))
     except OSError:
@@ -257,7 +258,7 @@ def _names(folder: str) -> set[str]:
 def holds_results(folder: str) -> bool:
     """Whether it is a results folder. One that was only launched from has records too, but it is code."""
     records = f"{folder}/{RECORDS}"
-    return os.path.isdir(records) and _names(records) - {".gitignore"} != {"places"}
+    return os.path.isdir(records) and names_in(records) - {".gitignore"} != {"places"}
 
 
 def _has_runs(folder: str) -> bool:
@@ -274,7 +275,7 @@ def _only_leads_to_results(rules: _Rules, path: str) -> bool:
         return True
     if not any(results.startswith(f"{path}/") for results in rules.results):
         return False
-    return all(_only_leads_to_results(rules, f"{path}/{name}") for name in _names(f"{rules.root}/{path}"))
+    return all(_only_leads_to_results(rules, f"{path}/{name}") for name in names_in(f"{rules.root}/{path}"))
 
 
 def _matches(glob: tuple[str, ...], parts: tuple[str, ...]) -> bool:

@@ -6,15 +6,16 @@ import json
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Optional
 
 from launcher.base.frozen import dataclass
 from launcher.runs.folder import Code
 from launcher.runs.spec import Program, RunSpec
-from launcher.snapshots.code_files import SUFFIXES, Modules, files_below, imported_modules, is_code, named_scripts
+from launcher.snapshots.code_files import SUFFIXES, files_below, imported_modules, is_code, module_files, named_scripts
 from launcher.snapshots.copies import parents
 from launcher.snapshots.editable import import_roots
+from launcher.snapshots.selection import names_in
 
 OUTSIDE = "(outside)/"  # before the name of a file that is not the project's
 _ID_DIGITS = 8
@@ -94,10 +95,9 @@ class Versions:
     """Reads the code of runs, each file once."""
 
     def __init__(self, results_dirs: Collection[str] = ()) -> None:
-        self._results = {form(path) for path in results_dirs for form in (os.path.abspath, os.path.realpath)}
-        self._modules = Modules()
-        self._below: dict[str, list[str]] = {}
-        self._texts: dict[str, Optional[bytes]] = {}
+        results = {form(path) for path in results_dirs for form in (os.path.abspath, os.path.realpath)}
+        self._files_below = cache(lambda root: list(files_below(root, results)))
+        self._listed, self._text = cache(names_in), cache(_read)
         self._versions: dict[object, Version] = {}
 
     def by_entry(self, specs: Iterable[RunSpec]) -> dict[str, Version]:
@@ -125,7 +125,7 @@ class Versions:
         """The files that the job's command names."""
         if program.kind == "module":
             names = [] if _is_built_in(program) else [f"{program.target[0]}.__main__"]
-            return list(self._modules.files(names, "", roots))
+            return list(module_files(names, "", roots, self._listed))
         paths = [os.path.normpath(os.path.join(program.workdir, word)) for word in program.target]
         if program.kind == "script":
             return paths
@@ -152,25 +152,19 @@ class Versions:
             asked.setdefault(folder, set()).update(names)
             above = [f"{root}/{each}" for each in parents(path[len(root) + 1 :])] if _is_within(path, root) else []
             others = (name for name in names if name.partition(".")[0] != "launcher")
-            found = set(self._modules.files(others, folder, [*(above or [folder]), *roots])) - seen
+            found = set(module_files(others, folder, [*(above or [folder]), *roots], self._listed)) - seen
             if path.endswith((".sh", ".bash")):
                 found |= named_scripts(text, {folder, root}) - seen
             seen |= found
             paths += sorted(found)
         return texts
 
-    def _files_below(self, root: str) -> list[str]:
-        if root not in self._below:
-            self._below[root] = list(files_below(root, self._results))
-        return self._below[root]
 
-    def _text(self, path: str) -> Optional[bytes]:
-        if path not in self._texts:
-            self._texts[path] = None
-            if os.path.isfile(path):
-                with contextlib.suppress(OSError), open(path, "rb") as file:
-                    self._texts[path] = file.read(min(os.path.getsize(path), _MOST_READ))
-        return self._texts[path]
+def _read(path: str) -> Optional[bytes]:
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(min(os.path.getsize(path), _MOST_READ))
+    return None
 
 
 def _name(path: str, root: str, roots: Sequence[str]) -> str:
