@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Optional
 
 from launcher.executors import registry
@@ -16,7 +15,10 @@ def descendants(results_dir: str, uids: set[str]) -> dict[str, list[RunStatus]]:
     """For each of these runs that has any: its children, their children and so on."""
     if not (uids and os.path.isdir(f"{results_dir}/{WAITERS}")):
         return {}
-    children = children_by_parent(read_status(results_dir, one, registry.presence) for one in find_ids(results_dir))
+    children = defaultdict(list)  # by a parent's uid, the runs whose identity holds it
+    for run in (read_status(results_dir, run_id, registry.presence) for run_id in find_ids(results_dir)):
+        for parent in run.origin.parents if run.origin and run.origin.is_bound else ():
+            children[parent.uid].append(run)
     found = {}
     for uid in uids & children.keys():
         below = {run.id: run for run in children[uid]}
@@ -25,15 +27,6 @@ def descendants(results_dir: str, uids: set[str]) -> dict[str, list[RunStatus]]:
             turn = [child for run in turn for child in children.get(run.uid, ()) if child.id not in below]
             below.update({run.id: run for run in turn})
         found[uid] = list(below.values())
-    return found
-
-
-def children_by_parent(runs: Iterable[RunStatus]) -> dict[str, list[RunStatus]]:
-    """By a parent's uid, the runs whose identity holds it."""
-    found = defaultdict(list)
-    for run in runs:
-        for parent in run.origin.parents if run.origin and run.origin.is_bound else ():
-            found[parent.uid].append(run)
     return found
 
 

@@ -19,14 +19,14 @@ class LiveAllocation:
     mean_share: float = 0.0
 
 
-def live_jobs(pack: PackFolder, since: float) -> list[PackJob]:
+def _live_jobs(pack: PackFolder, since: float) -> list[PackJob]:
     """As `Executor.jobs_of_pack`, of whichever executor has the pack."""
     return [job for name in registry.PACKAGES for job in registry.executor(name).jobs_of_pack(pack, since)]
 
 
 def why_in_use(pack: PackFolder, since: float) -> Optional[str]:
     try:
-        return next((f"its job {job.id} is live" for job in live_jobs(pack, since)), None)
+        return next((f"its job {job.id} is live" for job in _live_jobs(pack, since)), None)
     except OSError as error:
         return f"its jobs may be live: {error}"
 
@@ -35,7 +35,7 @@ def allocations(packs: list[PackFolder]) -> list[LiveAllocation]:
     found, since = list[LiveAllocation](), time.monotonic()
     for pack in packs:
         with contextlib.suppress(OSError):  # its live runs are unknown, and say why
-            jobs = live_jobs(pack, since)
+            jobs = _live_jobs(pack, since)
             latest = {each.job_id: each for each in pack.slices()} if jobs else {}
             found += [_as_of_now(job, latest.get(job.id)) for job in jobs]
     return found

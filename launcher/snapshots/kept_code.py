@@ -6,7 +6,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
 from dataclasses import field
 from typing import Optional
 
@@ -29,7 +28,7 @@ class Index:
 def to_keep(version: Version) -> tuple[Index, dict[str, bytes]]:
     """A version's index, and the text of the files that git cannot give back, the smallest first."""
     commit = head_commit(version.root)
-    committed = unchanged_files(version.root) if commit else set()
+    committed = _unchanged_files(version.root) if commit else set()
     texts, size = {}, 0
     for name in sorted(version.texts.keys() - committed, key=lambda name: len(version.texts[name])):
         size += len(version.texts[name])
@@ -38,7 +37,7 @@ def to_keep(version: Version) -> tuple[Index, dict[str, bytes]]:
     return Index(version.digests, commit), texts
 
 
-def unchanged_files(root: str) -> set[str]:
+def _unchanged_files(root: str) -> set[str]:
     """The plain files of the last commit that have not been edited since."""
     changed = git(root, "diff", "--no-ext-diff", "--no-renames", "--name-only", "--relative", "-z", "HEAD", "--", ".")
     return set() if changed is None else set(committed_files(root, "HEAD")) - set(os.fsdecode(changed).split("\0"))
@@ -92,15 +91,13 @@ def snapshot_version(folder: str, spec: RunSpec) -> Version:
 
 def copies_in(folder: str, names: list[str]) -> dict[str, bytes]:
     """The text of those files that a folder holds itself. A link out of a snapshot leads to today's file."""
-    return dict(_copies(os.path.realpath(folder), names))
-
-
-def _copies(folder: str, names: list[str]) -> Iterable[tuple[str, bytes]]:
+    folder, texts = os.path.realpath(folder), {}
     for name in names:
         path = os.path.realpath(f"{folder}/{name}")
         if path.startswith(f"{folder}/") and os.path.isfile(path):
             with contextlib.suppress(OSError), open(path, "rb") as file:
-                yield name, file.read()
+                texts[name] = file.read()
+    return texts
 
 
 def _path(results_dir: str, code_id: str, suffix: str) -> str:

@@ -61,19 +61,9 @@ def can_prompt() -> bool:
 
 
 def python_command(tunnel: Tunnel, arguments: list[str], *, prompts: bool, terminal: bool) -> list[str]:
-    name = _running_pod(tunnel)
     attached = ["--stdin", "--tty"] if terminal else ["--stdin"]
-    return [
-        "kubectl",
-        *tunnel.options,
-        "exec",
-        name,
-        f"--container={CONTAINER}",
-        *attached,
-        "--",
-        tunnel.python,
-        *arguments,
-    ]
+    entering = ["exec", _running_pod(tunnel), f"--container={CONTAINER}", *attached]
+    return ["kubectl", *tunnel.options, *entering, "--", tunnel.python, *arguments]
 
 
 def denial(tunnel: Tunnel, lines: list[str], *, prompts: bool) -> Optional[str]:

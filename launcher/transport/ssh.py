@@ -22,20 +22,6 @@ _DENIALS = re.compile(
 
 
 def python_command(tunnel: Tunnel, arguments: list[str], *, prompts: bool, terminal: bool) -> list[str]:
-    python = shlex.join([tunnel.python.removeprefix("~/"), *arguments])  # the command starts in the home folder
-    return [*ssh_command(tunnel, prompts=prompts, terminal=terminal), f"exec {python}"]
-
-
-def denial(tunnel: Tunnel, lines: list[str], *, prompts: bool) -> Optional[str]:
-    fix = f". ssh could ask nothing here: run the command once from a terminal, or check `ssh {tunnel.host}`"
-    return ("" if prompts else fix) if any(map(_DENIALS.search, lines)) else None
-
-
-def answer(tunnel: Tunnel, question: Any) -> Any:
-    return None  # a login can do all that the user can
-
-
-def ssh_command(tunnel: Tunnel, *, prompts: bool, terminal: bool = False) -> list[str]:
     own = [*tunnel.options]
     for flag, value in (("-l", tunnel.user), ("-p", tunnel.port), ("-i", tunnel.identity)):
         own += [flag, str(value)] if value else []
@@ -46,7 +32,17 @@ def ssh_command(tunnel: Tunnel, *, prompts: bool, terminal: bool = False) -> lis
         options.update(ControlMaster="auto", ControlPath=socket, ControlPersist="30m")
     options.update(RemoteCommand="none", ClearAllForwardings="yes", **({} if prompts else {"BatchMode": "yes"}))
     settings = [f"-o{name}={value}" for name, value in options.items()]
-    return ["ssh", *own, "-t" if terminal else "-T", *settings, "--", tunnel.host]
+    python = shlex.join([tunnel.python.removeprefix("~/"), *arguments])  # the command starts in the home folder
+    return ["ssh", *own, "-t" if terminal else "-T", *settings, "--", tunnel.host, f"exec {python}"]
+
+
+def denial(tunnel: Tunnel, lines: list[str], *, prompts: bool) -> Optional[str]:
+    fix = f". ssh could ask nothing here: run the command once from a terminal, or check `ssh {tunnel.host}`"
+    return ("" if prompts else fix) if any(map(_DENIALS.search, lines)) else None
+
+
+def answer(tunnel: Tunnel, question: Any) -> Any:
+    return None  # a login can do all that the user can
 
 
 def _configuration(arguments: list[str]) -> dict[str, str]:
