@@ -105,12 +105,9 @@ def _live_children(results_dir: str, decisions: list[Decision]) -> Iterator[Prob
     afresh = {one.status.uid: index for index, one in enumerate(decisions) if one.action == Action.RERUN}
     for uid, children in descendants(results_dir, set(afresh)).items():
         if live := [run.id for run in children if run.state in states.LIVE]:
-            cause = f"{some(live)} was made from {decisions[afresh[uid]].status.id}, and is live."
-            yield Problem(
-                "--rerun-stale" if decisions[afresh[uid]].is_stale else "--rerun",
-                f"{cause} Cancel it first.",
-                afresh[uid],
-            )
+            parent = decisions[afresh[uid]]
+            message = f"{some(live)} was made from {parent.status.id}, and is live. Cancel it first."
+            yield Problem("--rerun-stale" if parent.is_stale else "--rerun", message, afresh[uid])
 
 
 def _source_problems(runs: list[RunSpec], decisions: list[Decision]) -> Iterator[Problem]:
@@ -125,7 +122,8 @@ def _source_problems(runs: list[RunSpec], decisions: list[Decision]) -> Iterator
                 source = uri, endpoint_for(spec, uri)
                 if source not in verdicts:
                     verdicts[source] = check_source(*source)
-                yield from (Problem(key, message, index) for message in [verdicts[source]] if message)
+                if message := verdicts[source]:
+                    yield Problem(key, message, index)
 
 
 def _results_problems(runs: list[RunSpec]) -> Iterator[Problem]:

@@ -156,11 +156,9 @@ def _enter_again(contest: Contest, hashes: set[str]) -> None:
 def _brought_up_to_date(contest: Contest, entrant: Entrant, run: RunStatus, launch: Optional[Launch]) -> Entrant:
     course = entrant.course
     if launch:
+        folder, rule, is_completed = RunFolder(run.dir), contest.terms.rule, run.state == State.COMPLETED
         with contextlib.suppress(NoSteps):
-            folder, is_completed = RunFolder(run.dir), run.state == State.COMPLETED
-            course = course_of(
-                folder, launch.spec(), contest.terms.rule, run.metrics, course, is_completed=is_completed
-            )
+            course = course_of(folder, launch.spec(), rule, run.metrics, course, is_completed=is_completed)
     is_over = run.state not in (*LIVE, State.UNKNOWN)
     course, has_started = replace(course, is_over=is_over), run.attempt_count > 0
     return replace(entrant, uid=run.uid, launch=run.launch, course=course, has_started=has_started)
@@ -179,7 +177,8 @@ def _act(contest: Contest, standings: list[Standing]) -> None:
             continue
         if each.why_out:
             folder.mark(launch.number, "cancel", each.why_out)
-            stopped += [(run, launch)] * (run.state == State.PENDING)
+            if run.state == State.PENDING:
+                stopped.append((run, launch))
         elif run.cause == PAUSED:
             passed.append((run, launch, replace(terms, passed=each.verdict.passed)))
     _resume(passed)

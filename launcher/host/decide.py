@@ -105,11 +105,8 @@ def _leave_taken_hashes(runs: list[RunSpec], found: dict[int, Decision], on_disk
         if found[i].action == Action.START and earlier_hashes.may_be_taken_in_store(spec)
     }
     taken = [i for i, decision in found.items() if decision.action == Action.TAKEN]
-    taken += [
-        i
-        for i, record in earlier_hashes.read_from_stores(fresh).items()
-        if earlier_hashes.differs_in_store(runs[i], record)
-    ]
+    in_store = earlier_hashes.read_from_stores(fresh)
+    taken += [i for i, record in in_store.items() if earlier_hashes.differs_in_store(runs[i], record)]
     while taken:
         for index in taken:
             runs[index] = earlier_hashes.under_spare_hash(runs[index])
@@ -140,11 +137,8 @@ def _take_earlier_hashes(runs: list[RunSpec], found: dict[int, Decision], on_dis
         decision, record = decisions[index], in_store.get(index)
         if record and not earlier_hashes.is_proven_in_store(spec, record):
             decision = replace(decision, notes=(earlier_hashes.UNPROVEN,))
-        is_there = (
-            not earlier_hashes.differs_in_store(spec, record)
-            if record
-            else decision.action not in (Action.START, Action.TAKEN)
-        )
+        is_on_disk = decision.action not in (Action.START, Action.TAKEN)
+        is_there = not earlier_hashes.differs_in_store(spec, record) if record else is_on_disk
         if is_there and (spec.name, spec.run_name, spec.hash) not in used:
             used.add((spec.name, spec.run_name, spec.hash))
             runs[index], found[index] = spec, decision

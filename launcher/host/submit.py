@@ -109,16 +109,12 @@ def submit_due(
 def as_tasks(launching: list[tuple[RunSpec, Decision]], code: Code) -> list[Task]:
     examples = {spec.program.workdir: spec for spec, _ in launching}
     workdirs = {given: as_launched(spec, code).program.workdir for given, spec in examples.items()}
-    # A job.source is checked out only once the job has started.
-    return [
-        Task(
-            spec,
-            each.status.id,
-            _next_launch(each),
-            spec.results_dir if spec.source else workdirs[spec.program.workdir],
-        )
-        for spec, each in launching
-    ]
+    tasks = []
+    for spec, decision in launching:
+        # A job.source is checked out only once the job has started.
+        workdir = spec.results_dir if spec.source else workdirs[spec.program.workdir]
+        tasks.append(Task(spec, decision.status.id, _next_launch(decision), workdir))
+    return tasks
 
 
 def _still_due(order: Order) -> tuple[list[Decision], dict[int, int]]:
@@ -161,9 +157,8 @@ def _next_launch(decision: Decision) -> int:
 def _prepare(spec: RunSpec, decision: Decision) -> Decision:
     status = decision.status
     if decision.problem:
-        return replace(
-            decision, action=Action.LIVE if status.state in states.LIVE else Action.SKIP, notes=decision.problem[1:]
-        )
+        action = Action.LIVE if status.state in states.LIVE else Action.SKIP
+        return replace(decision, action=action, notes=decision.problem[1:])
     if decision.action in (Action.CONTINUE, Action.RERUN):
         # Now, not at its turn: what is left of it may hold the device that an earlier run of the queue waits for.
         kill_lost(status)

@@ -97,9 +97,9 @@ def unused_copies(held: HeldFolder, children: Sequence[Known]) -> list[str]:
 def _to_resume(spec: RunSpec, folder: RunFolder, found: list[Checkpoint]) -> list[str]:
     """The names of what a run would resume from, and of the later ones, which may only look torn."""
     newest, later = newest_checkpoint(spec, folder)
-    return (
-        [named_best(newest) or "", *(one.name for one in (newest, *later))] if newest else [one.name for one in found]
-    )
+    if not newest:
+        return [one.name for one in found]
+    return [named_best(newest) or "", *(one.name for one in (newest, *later))]
 
 
 def _outputs(spec: RunSpec, root: str) -> list[str]:

@@ -240,9 +240,8 @@ def _take_folder(remover: Remover, store: Store, entry: Entry, prefix: str) -> E
         _delete(store, keys)
 
     why = entry.kept or _why_linked(store, keys)
-    return _carry_out(
-        remover, replace(entry, paths=(prefix,), kept=why, size=size, freed=size, store=store.uri), delete
-    )
+    entry = replace(entry, paths=(prefix,), kept=why, size=size, freed=size, store=store.uri)
+    return _carry_out(remover, entry, delete)
 
 
 def _take_checkpoints(remover: Remover, store: Store, entry: Entry, chosen: Sequence[Stored]) -> None:

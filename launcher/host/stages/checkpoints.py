@@ -46,10 +46,8 @@ def checkpoints_of(results_dir: str, parent: ParentRun, *, with_store: bool = Tr
         if step is None and is_newest:
             step = seen.get(saved.modified_ns)
             if step is None and not is_live:  # while the job runs, only its worker can tell that step
-                reported, last = (
-                    step_of(run.metrics),
-                    max([sightings.step, *found, *(one.step or 0 for one in stepped)]),
-                )
+                reported = step_of(run.metrics)
+                last = max([sightings.step, *found, *(one.step or 0 for one in stepped)])
                 step = int(reported) if reported else last + 1
             if step is not None and stepped and _repeats(saved, step, stepped[0], step_of(run.metrics) is not None):
                 return

@@ -51,7 +51,8 @@ def due_children(graph: Graph, pending: PendingFolder, found: Outlook) -> Due:
         parents = _best(graph, stage, parents, due)
     if stage.each == Each.SWEEP:
         runs = [parent for _, parent in parents]
-        due.children.extend([_child(pending, drafts[""], "all.child", runs, None, _NO_CHECKPOINT)] if runs else [])
+        if runs:
+            due.children.append(_child(pending, drafts[""], "all.child", runs, None, _NO_CHECKPOINT))
         return due
     for node, parent in parents:
         try:
@@ -81,9 +82,8 @@ def _best(graph: Graph, stage: Stage, parents: list[tuple[Node, ParentRun]], due
     winners = best_of(runs, stage.best or 0, scorers_by_parent(everything))
     if not winners:
         first = runs[0].status
-        hint = (
-            did_you_mean(first.objective or "", first.metrics) or f" They have {some(list(first.metrics), 8) or 'none'}"
-        )
+        reported = some(list(first.metrics), 8) or "none"
+        hint = did_you_mean(first.objective or "", first.metrics) or f" They have {reported}"
         due.failures.append(f"no parent has a finite {first.objective}, the job.objective.metric.{hint}".rstrip("."))
     by_id = {parent.status.id: (node, parent) for node, parent in parents}
     return [by_id[winner.status.id] for winner in winners]

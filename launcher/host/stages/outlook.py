@@ -197,18 +197,17 @@ def _of_all(graph: Graph, pending: PendingFolder, cursor: Cursor, is_advancing: 
                 group = _group(graph, node := Node(*json.loads(line)))
                 if is_live := group.is_live:
                     break
-                unsettled += [(node, group)] * bool(group.failed)
+                if group.failed:
+                    unsettled.append((node, group))
                 done = [(each, run) for each, run in group.runs if run.state == State.COMPLETED and not are_scorers]
                 completed += [each for each, _ in done]
                 has_objective = has_objective or any(metric in run.metrics for _, run in done)
             offset += len(line)
     has_completed = cursor.has_completed or bool(completed)
     if is_advancing and offset != cursor.offset:
+        moved = Cursor(offset, tuple(node for node, _ in unsettled), has_objective, has_completed)
         with contextlib.suppress(OSError):  # it only saves time
-            records.write(
-                pending.own("cursor"),
-                Cursor(offset, tuple(node for node, _ in unsettled), has_objective, has_completed),
-            )
+            records.write(pending.own("cursor"), moved)
     failed = [run_id for _, group in unsettled if not group.is_live for run_id in group.failed]
     is_live = is_live or any(group.is_live for _, group in unsettled)
     if len(failed) > stage.allow_failed or (failed and not (is_live or has_completed)):
