@@ -122,8 +122,12 @@ def _current_standings(contest: Contest, named: set[str]) -> list[Standing]:
     """
     is_being_submitted = contest.is_being_submitted()  # asked first: once it is not, all its claims can be seen
     standings, has_live, has_changed = contest.standings(), False, False
-    if damaged := {*contest.hashes()} - {*standings}:
-        _enter_again(contest, damaged)
+    damaged = {*contest.hashes()} - {*standings}
+    # A command that has died may have put a run into the contest, and not written its entry.
+    unentered = set() if is_being_submitted else named - {each.entrant.id for each in standings.values()}
+    if damaged or unentered:
+        ids = find_ids(contest.results_dir) if damaged else ()
+        _enter_again(contest, unentered.union(run_id for run_id in ids if run_id[-HASH_DIGITS:] in damaged))
         standings = contest.standings()
     for digits, each in sorted(standings.items(), key=lambda pair: pair[1].entrant.id not in named):
         entrant = each.entrant
@@ -143,14 +147,13 @@ def _current_standings(contest: Contest, named: set[str]) -> list[Standing]:
     return list((contest.standings() if has_changed else standings).values())
 
 
-def _enter_again(contest: Contest, hashes: set[str]) -> None:
-    for run_id in find_ids(contest.results_dir):
-        if (digits := run_id[-HASH_DIGITS:]) in hashes:
-            run, launch, _ = read_run(contest.results_dir, run_id, registry.presence)
-            terms = launch and terms_of(RunFolder(run.dir), launch)
-            if terms and _is_same(terms, contest.terms):
-                blank = Entrant(run_id, run.uid, run.launch, terms.setting, terms.seeds)
-                contest.enter(digits, _brought_up_to_date(contest, blank, run, launch))
+def _enter_again(contest: Contest, ids: set[str]) -> None:
+    for run_id in ids:
+        run, launch, _ = read_run(contest.results_dir, run_id, registry.presence)
+        terms = launch and terms_of(RunFolder(run.dir), launch)
+        if launch and terms and _is_same(terms, contest.terms):
+            blank = Entrant(run_id, run.uid, run.launch, terms.setting, terms.seeds)
+            contest.enter(launch.run["hash"], _brought_up_to_date(contest, blank, run, launch))
 
 
 def _brought_up_to_date(contest: Contest, entrant: Entrant, run: RunStatus, launch: Optional[Launch]) -> Entrant:

@@ -71,26 +71,35 @@ class Contest:
                 os.unlink(self.file(_SUBMITTER))
 
     def is_being_submitted(self) -> bool:
+        return self._submitter_lives() is True
+
+    def _submitter_lives(self) -> Optional[bool]:
+        """None if there is none, as after a command that has submitted all its runs."""
         submitter = records.read(self.file(_SUBMITTER), process.Process)
-        return submitter is not None and process.is_alive(submitter, self.file(_SUBMITTER)) is not False
+        return None if submitter is None else process.is_alive(submitter, self.file(_SUBMITTER)) is not False
 
     def hashes(self) -> list[str]:
         """The start of the hash of each run that has an entry, sound or not."""
         return sorted(name[:-5] for name in os.listdir(self.file("")) if name.endswith(".json"))
 
     def standings(self) -> dict[str, Standing]:
-        """By the start of each run's hash. Runs that have no entry yet count as unknown."""
-        return self.standings_of({digits: found for digits in self.hashes() if (found := self.entrant(digits))})
+        """By the start of each run's hash. Runs with no entry count as unknown, unless their command has died."""
+        has_died = self._submitter_lives() is False  # asked first: once it has, all its entries can be seen
+        hashes = self.hashes()
+        entrants = {digits: found for digits in hashes if (found := self.entrant(digits))}
+        return self.standings_of(entrants, is_all=has_died and len(entrants) == len(hashes))
 
-    def standings_of(self, entrants: dict[str, Entrant]) -> dict[str, Standing]:
+    def standings_of(self, entrants: dict[str, Entrant], *, is_all: bool = False) -> dict[str, Standing]:
+        """`is_all` says that no other run will be entered, so that none is waited for."""
+        absent = Course(is_over=is_all)
         settings: dict[str, list[Entrant]] = defaultdict(list)
         for entrant in sorted(entrants.values(), key=lambda each: each.setting):
             settings[entrant.setting].append(entrant)
         courses = [
-            stop_rule.of_seeds([*(each.course for each in seeds), *[Course()] * (seeds[0].seeds - len(seeds))])
+            stop_rule.of_seeds([*(each.course for each in seeds), *[absent] * (seeds[0].seeds - len(seeds))])
             for seeds in settings.values()
         ]
-        verdicts = stop_rule.judge(self.terms.rule, [*courses, *[Course()] * (self.terms.size - len(courses))])
+        verdicts = stop_rule.judge(self.terms.rule, [*courses, *[absent] * (self.terms.size - len(courses))])
         of_setting = dict(zip(settings, zip(courses, verdicts)))
         return {digits: self._standing(entrant, *of_setting[entrant.setting]) for digits, entrant in entrants.items()}
 
