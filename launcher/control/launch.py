@@ -88,9 +88,7 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch, events: Collectio
     checked = preflight(
         plan, request.machines.only, rerun=request.rerun, rerun_stale=request.rerun_stale, with_commands=request.dry_run
     )
-    if checked.problems:
-        raise Refused(*checked.problems, total_runs=plan.total)
-    decisions = [checked.decisions[index] for index in range(len(checked.runs))]
+    decisions = checked.decisions
     if request.dry_run:
         if any(one.status.cause == "outranked" for one in decisions):
             from launcher.control.contests import foreseen

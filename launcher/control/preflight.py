@@ -43,7 +43,7 @@ class Batch:
 @dataclass(frozen=True)
 class Checked:
     runs: list[RunSpec]
-    decisions: dict[int, Decision] = field(default_factory=dict)  # by index; complete if there are no problems
+    decisions: list[Decision] = field(default_factory=list)  # of each run. A launch replaces them with what was done
     batches: list[Batch] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -54,36 +54,38 @@ class Checked:
 
 
 def preflight(
-    plan: Plan,
-    machine: Machine | None = None,
-    *,
-    rerun: bool = False,
-    rerun_stale: bool = False,
-    with_commands: bool = False,
+    plan: Plan, machine: Machine | None, *, rerun: bool = False, rerun_stale: bool = False, with_commands: bool = False
 ) -> Checked:
-    """Check every run of a plan.
+    """Check every run of a plan. Raises Refused with all problems, the plan's own among them.
 
-    The result also holds the plan's own problems and notes. `machine` is the one that planning has looked at.
+    `machine` is the one that planning has looked at.
     """
     checked = _check_runs(plan, machine, rerun, with_commands, rerun_stale)
-    runs, priced = list(checked.runs), checked.runs
     if plan.children:
         checked = _with_children(checked, plan, machine, rerun, with_commands, rerun_stale)
-        priced = [*runs, *(checked.drafts.runs if checked.drafts else ())]
+    checked = _with_projection(checked, plan.spent, with_commands)
+    if checked.problems:
+        raise Refused(*checked.problems, total_runs=plan.total)
+    return checked
+
+
+def _with_projection(checked: Checked, spent: float, is_asked_for: bool) -> Checked:
+    """Add what the runs and their children will take, if that is asked for or a budget depends on it."""
+    runs, decisions = list(checked.runs), list(checked.decisions)
+    priced = [*runs, *(checked.drafts.runs if checked.drafts else ())]
     budgeted = any(spec.budget for spec in priced)
-    if len(checked.decisions) < len(runs) or not (with_commands or budgeted):
+    if len(decisions) < len(runs) or not (is_asked_for or budgeted):  # a batch with problems may lack decisions
         return checked
-    decisions = [checked.decisions[index] for index in range(len(runs))]
     if checked.children and checked.drafts:
         from launcher.control.stages import previewed
 
-        commands = [decision.status.command for _, decision in sorted(checked.drafts.decisions.items())]
-        for spec, decision in list(previewed(checked.children, runs, decisions, commands)):
+        commands = [decision.status.command for decision in checked.drafts.decisions]
+        for spec, decision in previewed(checked.children, checked.runs, checked.decisions, commands):
             checked.foreseen.extend(through(spec.tunnel, [decision]))
             runs += [spec] * decision.count
             decisions += [decision] * decision.count
     idle_cost = query.idle_cost(one.status for one in decisions if one.action != Action.RERUN)
-    projection = project(runs, decisions, plan.spent + idle_cost)
+    projection = project(runs, decisions, spent + idle_cost)
     launching = any(decision.action in (*LAUNCHING, Action.WAIT) for decision in decisions)
     checked.problems.extend(budget_problems(priced, projection, launching=launching))
     if budgeted and projection.unknown:
@@ -96,6 +98,7 @@ def preflight(
 def _with_children(
     checked: Checked, plan: Plan, machine: Machine | None, rerun: bool, with_commands: bool, rerun_stale: bool
 ) -> Checked:
+    """Add the checks of the stages' drafts and, if all have passed, the pending children."""
     from launcher.control import stages
 
     drafts = _check_runs(stages.draft_plan(plan), machine, False, with_commands)
@@ -108,11 +111,9 @@ def _with_children(
             checked.problems.append(Problem(where + problem.key, problem.message))
     if checked.problems:
         return replace(checked, drafts=drafts)
-    codes = {index: batch.code for batch in drafts.batches for index in batch.indices}
-    decisions = [checked.decisions[index] for index in range(len(checked.runs))]
-    children = stages.settled(
-        plan, decisions, [codes[index] for index in sorted(codes)], rerun=rerun, rerun_stale=rerun_stale
-    )
+    code_of = {index: batch.code for batch in drafts.batches for index in batch.indices}
+    codes = [code_of[index] for index in sorted(code_of)]
+    children = stages.settled(plan, checked.decisions, codes, rerun=rerun, rerun_stale=rerun_stale)
     return replace(checked, drafts=drafts, children=children)
 
 
@@ -128,6 +129,7 @@ def _check_runs(
     )
     results_dirs = sorted({spec.results_dir for spec in runs})
     needed = _by_batch(needs, list(together.values()))
+    decided: dict[int, Decision] = {}
     for number, indices in enumerate(together.values()):
         specs = [runs[index] for index in indices]
         code, tree = _code(specs, results_dirs, checked.problems)
@@ -139,16 +141,13 @@ def _check_runs(
             code = replace(code, old_verdicts=verdicts)
             result = _check(replace(batch, code=code), tree)
         checked.batches.append(Batch(indices, code, tree, result.rendered, versions))
-        checked.decisions.update(zip(indices, result.decisions, strict=False))
-        notes = (
-            *result.notes,
-            *(tree.notes if tree else ()),
-            *shared_outputs(specs, tree.manifest if tree else None),
-        )
+        decided.update(zip(indices, result.decisions, strict=False))
+        shared = shared_outputs(specs, tree.manifest if tree else None)
+        notes = (*result.notes, *(tree.notes if tree else ()), *shared)
         checked.notes.extend(note for note in notes if note not in checked.notes)
         for problem in result.problems:
             checked.problems.append(problem if problem.run is None else replace(problem, run=indices[problem.run]))
-    return checked
+    return replace(checked, decisions=[decided[index] for index in sorted(decided)])
 
 
 def through(tunnel: Tunnel | None, decisions: list[Decision]) -> list[Decision]:

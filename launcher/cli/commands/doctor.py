@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from launcher.base.problems import Refused
-from launcher.cli.arguments import REFUSED, Parser, add_overrides, command_parser
+from launcher.cli.arguments import Parser, add_overrides, command_parser
 from launcher.cli.display import text
 from launcher.config.hydra.compose import compose
 from launcher.control.machines import Machines
@@ -31,19 +31,20 @@ def main(argv: list[str]) -> int:
         composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
         plan = plan_sweep(composition, look=machines.look)
         checked = preflight(plan, machines.only)
-        verdict = Refused(*checked.problems, total_runs=plan.total) if checked.problems else None
-    except Refused as refusal:
-        verdict = refusal
-    for label, fact in _facts(machines.look(), machines.last_executor):
-        print(f"{label:<10}{fact}")
-    print(flush=True)
-    if verdict:
-        print(text.refusal(verdict, launching=False), file=sys.stderr)
-        return REFUSED
+    except Refused:
+        _describe(machines)
+        raise
+    _describe(machines)
     for note in checked.notes:
         print(f"note: {note}")
     print(f"All checks passed for {text.count(len(plan.runs), 'run')}.")
     return 0
+
+
+def _describe(machines: Machines) -> None:
+    for label, fact in _facts(machines.look(), machines.last_executor):
+        print(f"{label:<10}{fact}")
+    print(flush=True)
 
 
 def _facts(machine: Machine, executor: str) -> Iterator[tuple[str, str]]:

@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
     plan = plan_sweep(composition, look=machines.look)
     if plan.problems:
-        raise Refused(*preflight(plan, machines.only).problems, total_runs=plan.total)
+        preflight(plan, machines.only)  # which refuses it, with whatever else is wrong
     for note in plan.notes:
         print(f"note: {note}", file=out)
     if plan.runs[0].early_stop:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.base.problems import Problem, Refused
+from launcher.base.problems import Problem
 from launcher.cli.arguments import INCOMPLETE, add_overrides, command_parser
 from launcher.cli.display import text
 from launcher.cli.display.launch_view import Interrupted, show
@@ -51,9 +51,7 @@ def main(argv: list[str]) -> int:
     machines = Machines()
     composition = compose(flags.overrides, multirun=flags.multirun, config_dirs=flags.config_dir)
     plan = _plan(composition, machines)
-    problems = preflight(plan, machines.only).problems
-    if problems:
-        raise Refused(*problems, total_runs=plan.total)
+    preflight(plan, machines.only)
     searches, jobs = {}, {}
     for job in plan.runs:
         search = search_spec(job, bundle.path_in(job.results_dir), flags.time_limit or None)
@@ -103,10 +101,8 @@ def _plan_searches(machines: Machines, plan: Plan, searches: list[RunSpec], flag
     while True:
         searching = replace(plan, runs=list(searches), needs={}, total=len(searches))
         checked = preflight(searching, machines.only, rerun=flags.rerun)
-        if checked.problems:
-            raise Refused(*checked.problems, total_runs=searching.total)
         before = list(searches)
-        for index, decision in checked.decisions.items():
+        for index, decision in enumerate(checked.decisions):
             run, earlier = decision.status, ended.pop(index, None)
             if earlier and decision.action != Action.SKIP:
                 searches[index] = earlier

@@ -122,9 +122,11 @@ class Session:
             return list(self._composition.overrides)
         self._study.fixed, arguments = optuna_sweeper.split_overrides(self._composition)
         plan = self.plan([(*self._study.fixed, *point) for point in optuna_sweeper.probes(arguments)])
-        # The probes are never run, so what they would cost means nothing.
-        if problems := [each for each in preflight(plan, self._machines.only).problems if each.key != "budget"]:
-            raise Refused(*(replace(each, run=None) for each in problems))
+        try:
+            preflight(plan, self._machines.only)
+        except Refused as refusal:  # the probes are never run, so what they would cost means nothing
+            if problems := [replace(each, run=None) for each in refusal.problems if each.key != "budget"]:
+                raise Refused(*problems) from None
         optuna_sweeper.configure(self._composition, plan.runs)
         return arguments
 
