@@ -1,48 +1,42 @@
 """A command's part in early stopping: enter its runs before it submits, and advance their contests afterwards."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.control.preflight import through
+from launcher.control.preflight import Checked, through
 from launcher.host import contest
-from launcher.host.decision import LAUNCHING, Decision
-from launcher.runs.spec import RunSpec, Tunnel
+from launcher.host.check import groups
+from launcher.host.decision import LAUNCHING
+from launcher.runs.spec import Tunnel
 from launcher.transport.calls import call
 
 
 @contextlib.contextmanager
-def entered(runs: list[RunSpec], decisions: list[Decision]) -> Iterator[None]:
+def entered(checked: Checked) -> Iterator[None]:
     """Submit inside the block. After it, the decisions about the runs that were not launched are up to date."""
-    for (tunnel, results_dir), indices in _by_place(runs).items():
-        call(tunnel, contest.enter, results_dir, [_entry(runs[i], decisions[i]) for i in indices])
+    decisions = checked.decisions
+    for tunnel, results_dir, _, entries in _by_place(checked):
+        call(tunnel, contest.enter, results_dir, entries)
     yield
-    for (tunnel, results_dir), indices in _by_place(runs).items():
+    for tunnel, results_dir, indices, entries in _by_place(checked):
         left = [i for i in indices if decisions[i].action not in LAUNCHING and not decisions[i].status.elsewhere]
-        entries = [_entry(runs[i], decisions[i]) for i in indices]
         statuses = call(tunnel, contest.refreshed, results_dir, entries, [decisions[i].status.id for i in left])
         for index, status in zip(left, statuses, strict=True):
             decisions[index] = replace(decisions[index], status=replace(status, tunnel=tunnel))
 
 
-def foreseen(runs: list[RunSpec], decisions: list[Decision]) -> list[Decision]:
-    """For a dry run: the decisions, with the stopped runs that this command's comparison would let go on."""
-    decisions = list(decisions)
-    for (tunnel, results_dir), indices in _by_place(runs).items():
-        index_of = {decisions[i].status.id: i for i in indices}
-        entries = [_entry(runs[i], decisions[i]) for i in indices]
+def foresee(checked: Checked) -> None:
+    """For a dry run: replace the decisions about the stopped runs that this command's comparison would let go on."""
+    for tunnel, results_dir, indices, entries in _by_place(checked):
+        index_of = {checked.decisions[index].status.id: index for index in indices}
         for decision in through(tunnel, call(tunnel, contest.foreseen, results_dir, entries)):
-            decisions[index_of[decision.status.id]] = decision
-    return decisions
+            checked.decisions[index_of[decision.status.id]] = decision
 
 
-def _entry(spec: RunSpec, decision: Decision) -> contest.Entry:
-    return contest.Entry(decision.status.id, spec.hash, decision.action, spec.early_stop)
-
-
-def _by_place(runs: list[RunSpec]) -> dict[tuple[Tunnel | None, str], list[int]]:
-    places = defaultdict(list)
-    for index, spec in enumerate(runs):
-        places[spec.tunnel, spec.results_dir].append(index)
-    return places
+def _by_place(checked: Checked) -> Iterator[tuple[Tunnel | None, str, list[int], list[contest.Entry]]]:
+    """Each results folder, with the indices of its runs and their entries."""
+    for (tunnel, results_dir), indices in groups(checked.runs, lambda spec: (spec.tunnel, spec.results_dir)).items():
+        own = ((checked.runs[index], checked.decisions[index]) for index in indices)
+        entries = [contest.Entry(one.status.id, spec.hash, one.action, spec.early_stop) for spec, one in own]
+        yield tunnel, results_dir, indices, entries

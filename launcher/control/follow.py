@@ -61,6 +61,11 @@ def follow(runs: list[RunStatus]) -> Generator[list[int], None, None]:
         runs[:] = [run for run in runs if not has_given_way(run)]
 
 
+def wait_for(runs: list[RunStatus]) -> None:
+    for _ in follow(runs):
+        pass
+
+
 def _follow(runs: list[RunStatus]) -> Iterator[list[int]]:
     began = time.monotonic()
     index_of = {(run.tunnel, run.dir): index for index, run in enumerate(runs)}

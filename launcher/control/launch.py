@@ -11,7 +11,7 @@ from launcher.base.frozen import dataclass
 from launcher.base.problems import Refused
 from launcher.base.process import counted_interrupts
 from launcher.control import places
-from launcher.control.follow import advance_waiting, follow
+from launcher.control.follow import advance_waiting, wait_for
 from launcher.control.machines import Machines
 from launcher.control.preflight import Batch, Checked, preflight, through
 from launcher.control.search.study import Study
@@ -67,56 +67,60 @@ def launch(request: Request) -> Iterator[Launched]:
     for plan in session.plans(dry_run=request.dry_run, detach=request.detach):
         try:
             plan, hydra_launcher = session.launcher_for(_with_comparison_notes(plan))
-            has_failed = any(run.state in (State.FAILED, State.INTERRUPTED) for run in request.study.runs.values())
-            events = _EVENTS if not session.needs_results else () if has_failed else ("failed",)
+            events = _events_of_next_batch(request.study) if session.needs_results else _EVENTS
             launched = replace(_launch_plan(plan, request, hydra_launcher, events), is_awaited=session.needs_results)
         except Refused as refusal:
             session.tell(refusal)
             continue
         yield launched
-        for _ in follow(launched.runs) if launched.is_awaited else ():
-            pass
+        if launched.is_awaited:
+            wait_for(launched.runs)
         session.tell(launched.runs)
     # A search is done only after its last batch.
     if request.study.runs and (notice := _leave_notice(launched.checked, request.study.runs.values(), ["done"])):
-        from launcher.control import notify
-
-        notify.begin(notice, has_news=True)
+        notice.begin(has_news=True)
 
 
 def _launch_plan(plan: Plan, request: Request, send: Dispatch, events: Collection[str] = _EVENTS) -> Launched:
     checked = preflight(
         plan, request.machines.only, rerun=request.rerun, rerun_stale=request.rerun_stale, with_commands=request.dry_run
     )
-    decisions = checked.decisions
     if request.dry_run:
-        if any(one.status.cause == "outranked" for one in decisions):
-            from launcher.control.contests import foreseen
-
-            decisions = foreseen(checked.runs, decisions)
-        decisions += checked.foreseen
-        return Launched(checked, decisions, [decision.status for decision in decisions])
+        return _dry_run(checked)
+    decisions = checked.decisions  # the steps below keep them up to date
     # A sweep that has a completed run is not hopeless, and its failures must not keep the rest from ever starting.
     has_hope = not request.rerun and any(one.status.state == State.COMPLETED and not one.is_stale for one in decisions)
     with counted_interrupts() as interrupts:
-        replaced, notice = _record_children(checked), _leave_notice(checked, (one.status for one in decisions), events)
-        with _compared(checked, decisions):
+        replaced = _record_children(checked)
+        notice = _leave_notice(checked, (one.status for one in decisions), events)
+        with _compared(checked):
             for batch in checked.batches:
-                _submit(checked, batch, decisions, request, None if has_hope else plan.halt_after, send)
+                _submit(checked, batch, request, None if has_hope else plan.halt_after, send)
         advance_waiting([decision.status for decision in decisions if decision.action not in LAUNCHING])
         if any(decision.reread or decision.backfill for decision in decisions):
             from launcher.control.completed import catch_up
 
-            catch_up(checked, decisions)  # no run waits for it, but a stage may need the metrics that it reads
+            catch_up(checked)  # no run waits for it, but a stage may need the metrics that it reads
         if checked.children:
-            from launcher.control.stages import begin
-
-            decisions += through(checked.children.first.tunnel, begin(checked.children, replaced))
+            decisions = decisions + through(checked.children.first.tunnel, checked.children.begin(replaced))
         if notice:
-            from launcher.control import notify
-
-            notify.begin(notice, has_news=any(one.action not in (Action.SKIP, Action.ADOPT) for one in decisions))
+            notice.begin(has_news=any(one.action not in (Action.SKIP, Action.ADOPT) for one in decisions))
     return Launched(checked, decisions, [decision.status for decision in decisions], len(interrupts), notice=notice)
+
+
+def _dry_run(checked: Checked) -> Launched:
+    if any(one.status.cause == "outranked" for one in checked.decisions):
+        from launcher.control.contests import foresee
+
+        foresee(checked)
+    decisions = checked.decisions + checked.foreseen
+    return Launched(checked, decisions, [decision.status for decision in decisions])
+
+
+def _events_of_next_batch(study: Study) -> Collection[str]:
+    """What a search's next batch may notify of: a failure, if it would be the first."""
+    has_failed = any(run.state in (State.FAILED, State.INTERRUPTED) for run in study.runs.values())
+    return () if has_failed else ("failed",)
 
 
 def _with_comparison_notes(plan: Plan) -> Plan:
@@ -127,12 +131,12 @@ def _with_comparison_notes(plan: Plan) -> Plan:
     return replace(plan, notes=[*plan.notes, *comparison_notes(plan.runs)])
 
 
-def _compared(checked: Checked, decisions: list[Decision]) -> contextlib.AbstractContextManager[None]:
-    if not (any(spec.early_stop for spec in checked.runs) or any(one.status.is_compared for one in decisions)):
+def _compared(checked: Checked) -> contextlib.AbstractContextManager[None]:
+    if not (any(spec.early_stop for spec in checked.runs) or any(one.status.is_compared for one in checked.decisions)):
         return contextlib.nullcontext()
     from launcher.control.contests import entered
 
-    return entered(checked.runs, decisions)
+    return entered(checked)
 
 
 def _leave_notice(checked: Checked, runs: Iterable[RunStatus], events: Collection[str]) -> "Notice | None":
@@ -147,21 +151,17 @@ def _record_children(checked: Checked) -> list[str]:
     """Store the pending children and their code. Returns those of earlier commands that they replace."""
     if not (checked.children and checked.drafts):
         return []
-    from launcher.control.stages import write
-
     first, names = checked.children.first, {child.pending.name for child in checked.children.planned}
     places.remember(places.Place(first.results_dir, first.tunnel))
     call(first.tunnel, open_to_group, first.results_dir, sorted(names))
     for batch in checked.drafts.batches:
         _store_code(batch, first.results_dir, first.tunnel)
-    return write(checked.children, first.budget and first.budget - checked.projection.spent)
+    return checked.children.write(first.budget and first.budget - checked.projection.spent)
 
 
-def _submit(
-    checked: Checked, batch: Batch, decisions: list[Decision], request: Request, halt_after: int | None, send: Dispatch
-) -> None:
+def _submit(checked: Checked, batch: Batch, request: Request, halt_after: int | None, send: Dispatch) -> None:
     """Hand one batch to its executor, and replace its decisions with what was done."""
-    first = checked.runs[batch.indices[0]]
+    first, decisions = checked.runs[batch.indices[0]], checked.decisions
     names = {decisions[index].status.id: checked.runs[index].name for index in batch.indices}
     places.remember(places.Place(first.results_dir, first.tunnel, names))
     indices = [index for index in batch.indices if decisions[index].action in (*LAUNCHING, Action.ADOPT)]

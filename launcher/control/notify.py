@@ -22,6 +22,18 @@ class Notice:
     spec: RunSpec  # of one of its runs
     pending: Pending
 
+    def begin(self, *, has_news: bool) -> None:
+        """Let it be sent, now that the runs are claimed."""
+        spec, pending = self.spec, self.pending
+        calls.call(spec.tunnel, record.open_notice, spec.results_dir, pending.command, pending.id, has_news)
+
+    def settle(self) -> list[str]:
+        """Once the runs have ended, wait until it has been sent. Returns what went wrong."""
+        try:
+            return calls.call(self.spec.tunnel, await_notice, self.spec.results_dir, self.pending.id)
+        except OSError:
+            return []  # the workers send it
+
 
 def leave_for(checked: Checked, ids: list[str], events: Collection[str]) -> Notice | None:
     """The notice of a launch that has these runs, for those of these events that it asks for."""
@@ -48,17 +60,3 @@ def _leave(spec: RunSpec, notify: Notify, code: Code, ids: list[str]) -> Notice:
     )  # fmt: skip
     calls.call(spec.tunnel, record.record, spec.results_dir, [PlannedChild(pending, Drafts({}), tuple(map(Node, ids)))])
     return Notice(spec, pending)
-
-
-def begin(notice: Notice, *, has_news: bool) -> None:
-    """Let it be sent, now that the runs are claimed."""
-    spec, pending = notice.spec, notice.pending
-    calls.call(spec.tunnel, record.open_notice, spec.results_dir, pending.command, pending.id, has_news)
-
-
-def settle(notice: Notice) -> list[str]:
-    """Once the runs have ended, wait until it has been sent. Returns what went wrong."""
-    try:
-        return calls.call(notice.spec.tunnel, await_notice, notice.spec.results_dir, notice.pending.id)
-    except OSError:
-        return []  # the workers send it

@@ -30,6 +30,17 @@ class Children:
     def ledger(self) -> str:
         return SweepFolder(self.first.results_dir, self.command).file("spent")
 
+    def write(self, budget: float | None) -> list[str]:
+        """Record them. Returns the pending children of earlier commands that they replace."""
+        shared = None if budget is None else Budget(budget, self.ledger)
+        planned = [replace(child, pending=replace(child.pending, budget=shared)) for child in self.planned]
+        return call(self.first.tunnel, record.record, self.first.results_dir, planned)
+
+    def begin(self, replaced: list[str]) -> list[Decision]:
+        """Start those that are due, now that their parents are claimed."""
+        first, ids = self.first, [child.pending.id for child in self.planned]
+        return call(first.tunnel, record.begin, first.results_dir, self.command, ids, replaced)
+
 
 def drafts_of(children: list[PlannedChild]) -> Iterator[tuple[PlannedChild, Draft]]:
     return ((child, draft) for child in children for draft in child.drafts.by_parent.values())
@@ -80,14 +91,3 @@ def previewed(
             spec = altered(spec, tune=None, limits=replace(spec.limits, max_runtime_s=None))
         count = (stage.best or 1) if stage.each == Each.RUN else 1
         yield spec, replace(decision, status=replace(decision.status, command=command), count=count)
-
-
-def write(children: Children, budget: float | None) -> list[str]:
-    shared = None if budget is None else Budget(budget, children.ledger)
-    planned = [replace(child, pending=replace(child.pending, budget=shared)) for child in children.planned]
-    return call(children.first.tunnel, record.record, children.first.results_dir, planned)
-
-
-def begin(children: Children, replaced: list[str]) -> list[Decision]:
-    first, ids = children.first, [child.pending.id for child in children.planned]
-    return call(first.tunnel, record.begin, first.results_dir, children.command, ids, replaced)

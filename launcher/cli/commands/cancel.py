@@ -4,7 +4,7 @@ from launcher.cli.arguments import Parser, add_json, runs_parser
 from launcher.cli.display import text
 from launcher.cli.outcome import output, print_json
 from launcher.control import query
-from launcher.control.follow import follow
+from launcher.control.follow import wait_for
 from launcher.runs import states
 from launcher.runs.states import State
 from launcher.runs.status import as_json
@@ -30,8 +30,7 @@ def main(argv: list[str]) -> int:
     if stopping and not flags.detach:
         if not flags.now:
             print(f"Waiting for {text.count(stopping, 'run')} to save and exit; --now kills.", file=out, flush=True)
-        for _ in follow(live):
-            pass
+        wait_for(live)
     print(f"{text.count(len(live), 'run')}: {text.tally(live)}." if live else "Nothing to cancel.", file=out)
     if flags.json:
         print_json(map(as_json, query.with_started(query.refresh(runs))))

@@ -63,9 +63,8 @@ def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, s
             _follow(runs, ours, interrupts, out, stream or all(each.is_serial for each in traits))
             print_summary(runs, time.monotonic() - began, out)
             if launched.notice and not interrupts:  # a rented machine may be shut down as soon as we return
-                from launcher.control.notify import settle
-
-                print(*(f"note: {fault}.\n" for fault in settle(launched.notice)), sep="", end="", file=out)
+                for fault in launched.notice.settle():
+                    print(f"note: {fault}.", file=out)
     if interrupts:
         raise Interrupted(runs)
     return runs
