@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from launcher.analysis import columns
 from launcher.base.problems import Problem
 from launcher.cli.arguments import INCOMPLETE
 from launcher.cli.display import text
@@ -72,7 +71,7 @@ def _show(items: list[Item], out: TextIO) -> None:
     for place, there in by_place.items():
         entries = [item.entry for item in there]
         rows = [("remove", one.kind, one.name, text.size(one.size), one.note or "") for one in entries if not one.kept]
-        lines = columns.aligned(rows)
+        lines = text.table(rows)
         lines += [f"keep    {one.kind}  {one.name}: {one.kept}" for one in entries if one.kept]
         print(f"In {place}:", *(f"  {text.plain(line)}" for line in lines), sep="\n", file=out)
 

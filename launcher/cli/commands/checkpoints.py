@@ -198,6 +198,5 @@ def _table(found: list[Found]) -> str:
         stored = one.stored
         metrics = " ".join(f"{name}={text.value(value)}" for name, value in stored.metrics.items())
         step = "" if stored.step is None else str(stored.step)
-        cells = [stored.key, step, text.size(stored.size), one.state, "yes" if one.converted else "no", metrics]
-        rows.append([text.plain(cell) for cell in cells])
-    return "\n".join(columns.aligned(columns.without_empty(rows)))
+        rows.append([stored.key, step, text.size(stored.size), one.state, "yes" if one.converted else "no", metrics])
+    return "\n".join(text.table(columns.without_empty(rows)))

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from launcher.analysis import columns
 from launcher.analysis.diff.runs import choose, difference
 from launcher.cli.arguments import Parser, command_parser
 from launcher.cli.display import text
@@ -35,11 +34,11 @@ def main(argv: list[str]) -> int:
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
-    yield from columns.aligned([(side.upper(), found[side]["id"], found[side]["state"]) for side in "ab"])
+    yield from text.table([(side.upper(), found[side]["id"], found[side]["state"]) for side in "ab"])
     for section in ("params", "identity", "hardware"):
         rows = [(key, *(_setting(pair, side) for side in "ab")) for key, pair in found[section].items()]
         yield from _table((section, "A", "B"), rows) if rows else ("", f"{section}: no difference")
-    rows = [(text.plain(name), *_metric(**values)) for name, values in found["metrics"].items()]
+    rows = [(name, *_metric(**values)) for name, values in found["metrics"].items()]
     yield from _table(("metrics", "A", "B", "B - A"), rows) if rows else ("", "metrics: none")
     code = found["code"]
     yield from ("", "code: " + {True: "the same", False: "differs", None: "not known to be the same"}[code["same"]])
@@ -51,7 +50,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
-    return ["", *columns.aligned([heading, *((f"  {name}", *cells) for name, *cells in rows)])]
+    return ["", *text.table([heading, *((f"  {name}", *cells) for name, *cells in rows)])]
 
 
 def _setting(pair: dict[str, Any], side: str) -> str:

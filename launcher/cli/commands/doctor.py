@@ -35,15 +35,13 @@ def main(argv: list[str]) -> int:
         _describe(machines)
         raise
     _describe(machines)
-    for note in checked.notes:
-        print(f"note: {note}")
+    text.print_notes(checked.notes, sys.stdout)
     print(f"All checks passed for {text.count(len(plan.runs), 'run')}.")
     return 0
 
 
 def _describe(machines: Machines) -> None:
-    for label, fact in _facts(machines.look(), machines.last_executor):
-        print(f"{label:<10}{fact}")
+    text.print_facts(_facts(machines.look(), machines.last_executor))
     print(flush=True)
 
 

@@ -105,6 +105,4 @@ def _started_by(child: RunStatus, waits: bool) -> RunStatus | None:
 
 
 def _without_log(child: RunStatus) -> str:
-    return text.plain(
-        f"{child.id} has no log. It is {text.state_of(child)}{f': {child.detail}' if child.detail else ''}."
-    )
+    return text.plain(f"{child.id} has no log. It is {text.state_and_detail(child)}.")

@@ -5,12 +5,10 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from launcher.analysis import columns
 from launcher.analysis.results import export
 from launcher.base.problems import Problem, Refused
 from launcher.base.records import write_bytes
@@ -139,17 +137,10 @@ def _observe(flags: argparse.Namespace) -> "Observations":
 def _print_report(found: "Report", command: str | None, out: TextIO) -> None:
     from launcher.analysis.mixture import report
 
-    _print_rows(report.summary(found), out)
-    print(file=out)
-    _print_rows(report.domain_rows(found), out)
+    print(*text.table(report.summary(found)), "", *text.table(report.domain_rows(found)), sep="\n", file=out)
     print(f"\nAn effect is the {report.EFFECT}.", file=out)
     if command:
-        print("\nWorth running next:", file=out)
-        _print_rows(report.suggestion_rows(found), out)
+        print("\nWorth running next:", *text.table(report.suggestion_rows(found)), sep="\n", file=out)
         is_whole = found.seen.spec and found.seen.spec.typed is not None and found.seen.spec.project
         lead = "Run them, then fit again:" if is_whole else "To run them, end your launch command with:"
         print(f"\n{lead}\n{command}", file=out)
-
-
-def _print_rows(rows: Sequence[Sequence[str]], out: TextIO) -> None:
-    print(*columns.aligned([[text.plain(cell) for cell in row] for row in rows]), sep="\n", file=out)

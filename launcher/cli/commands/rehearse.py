@@ -48,8 +48,7 @@ def main(argv: list[str]) -> int:
     plan = plan_sweep(composition, look=machines.look)
     if plan.problems:
         preflight(plan, machines.only)  # which refuses it, with whatever else is wrong
-    for note in plan.notes:
-        print(f"note: {note}", file=out)
+    text.print_notes(plan.notes, out)
     if plan.runs[0].early_stop:
         print("note: early_stop does not apply to a rehearsal.", file=out)
     if plan.children:
@@ -100,7 +99,8 @@ def _print_checklist(lines: list[Line], out: TextIO) -> None:
         verdict = text.paint(f"{line.verdict:<8}", _STYLES[line.verdict], out)
         wrapped = textwrap.wrap(line.text, max(30, width - len(indent)), break_long_words=False, break_on_hyphens=False)
         print(f"{verdict}  {line.check:<{name_width}}  " + f"\n{indent}".join(wrapped), file=out)
-        print(*(f"{indent}| {said}\n" for said in last_lines(line.log_tail)), sep="", end="", file=out)
+        for said in last_lines(line.log_tail):
+            print(f"{indent}| {said}", file=out)
     if is_safe(lines):
         print("\nThis job can be stopped and resumed.", file=out)
     elif any(line.verdict == Verdict.FAILED for line in lines):

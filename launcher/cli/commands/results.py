@@ -36,7 +36,8 @@ def main(argv: list[str]) -> int:
         from launcher.analysis.results.best import at_best
 
         results, warnings = at_best(results, found, order)
-        print(*(text.plain(warning) + "\n" for warning in warnings), sep="", end="", file=sys.stderr)
+        for warning in warnings:
+            print(text.plain(warning), file=sys.stderr)
     if flags.where:
         rows, why_none = where.passing(results, flags.where)
         if not rows:

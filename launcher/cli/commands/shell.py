@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from launcher.base.problems import Problem, Refused
 from launcher.cli.arguments import Parser, runs_parser
+from launcher.cli.display import text
 from launcher.cli.outcome import print_json
 from launcher.config.units import seconds
 from launcher.control import query
@@ -82,7 +83,7 @@ def _run(word: str | None, results_dir: str | None) -> RunStatus:
 
 
 def _show(preview: host.Preview, run: RunStatus, *, as_json: bool) -> None:
-    where = run.tunnel and run.tunnel.host
+    where = run.tunnel.host if run.tunnel else None
     if as_json:
         print_json([{**asdict(preview), "host": where}])
         return
@@ -96,4 +97,4 @@ def _show(preview: host.Preview, run: RunStatus, *, as_json: bool) -> None:
         "shell": shlex.join(preview.shell),
         "run": shlex.join(preview.command),
     }
-    print(*(f"{label:<10}{fact}" for label, fact in facts.items() if fact), sep="\n")
+    text.print_facts(facts.items())

@@ -59,15 +59,13 @@ def _print(
         relatives = {"ancestors": list(map(asdict, ancestors)), "children": [child.id for child in children]}
         print_json([{**fields, **relatives, **json.loads(codec.dumps(history))}])
         return
-    state = text.state_of(run) + (f": {run.detail}" if run.detail else "")
-    for label, fact in (("id", run.id), ("state", state), *facts, *lineage.facts(run, ancestors, children)):
-        if fact:
-            print(f"{label:<10}{fact}")
+    text.print_facts([("id", run.id), ("state", text.state_and_detail(run)), *facts])
+    text.print_facts(lineage.facts(run, ancestors, children))
     for heading, values in (("params", dict(leaves(run.params))), ("metrics", run.metrics)):
         if values:
             print(f"\n{heading}", *(f"  {name}: {text.plain(str(value))}" for name, value in values.items()), sep="\n")
     if history.attempts:
-        print("", *columns.aligned(columns.without_empty(list(_attempt_rows(run, history)))), sep="\n")
+        print("", *text.table(columns.without_empty(list(_attempt_rows(run, history)))), sep="\n")
 
 
 def _facts(run: RunStatus, launch: Launch | None) -> Iterator[tuple[str, str | None]]:

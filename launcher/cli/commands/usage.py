@@ -62,8 +62,7 @@ def _print(runs: Sequence[Run], aside: Sequence[Run]) -> None:
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    heading, *lines = columns.aligned(rows)
-    print(text.paint(heading, "heading", sys.stdout), *map(text.plain, lines), "", sep="\n")
+    print(*text.table(rows, sys.stdout), "", sep="\n")
 
 
 def _amounts(part: Total) -> tuple[str, str, str]:

@@ -22,8 +22,7 @@ def print_allocations(runs: list[RunStatus], out: TextIO) -> None:
             figures = (stay.host, str(stay.runs), *shares, text.duration(each.up_s))
         rows.append((job.id, *figures, "running" if job.is_running else job.why or ""))
     if len(rows) > 1:
-        heading, *lines = columns.aligned(columns.without_empty(rows))
-        print("", text.paint(heading, "heading", out), *lines, sep="\n", file=out)
+        print("", *text.table(columns.without_empty(rows), out), sep="\n", file=out)
 
 
 def idle_spending(runs: list[RunStatus]) -> str:

@@ -7,6 +7,7 @@ import time
 from typing import TextIO
 
 from launcher.base.process import counted_interrupts
+from launcher.cli.display import text
 from launcher.cli.display.announce import announce, is_revived, script_of, show_dry_run, show_projection
 from launcher.cli.display.summary import print_summary
 from launcher.cli.display.views import view
@@ -33,8 +34,7 @@ def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, s
     """Print the launch, and follow its runs if the flags or their executor call for that. Returns the runs."""
     checked, runs, out, began = launched.checked, launched.runs, output(flags), time.monotonic()
     drafts = checked.drafts or Checked([])
-    for note in checked.notes:
-        print(f"note: {note}", file=out)
+    text.print_notes(checked.notes, out)
     if flags.dry_run:
         scripts = [script_of(each) for batch in checked.batches for each in batch.rendered.submissions if each.text]
         scripts += [each.text for batch in drafts.batches for each in batch.rendered.submissions if each.text]
@@ -63,8 +63,7 @@ def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, s
             _follow(runs, ours, interrupts, out, stream or all(each.is_serial for each in traits))
             print_summary(runs, time.monotonic() - began, out)
             if launched.notice and not interrupts:  # a rented machine may be shut down as soon as we return
-                for fault in launched.notice.settle():
-                    print(f"note: {fault}.", file=out)
+                text.print_notes((f"{fault}." for fault in launched.notice.settle()), out)
     if interrupts:
         raise Interrupted(runs)
     return runs

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from launcher.analysis import columns
 from launcher.analysis.html import markdown
 from launcher.analysis.results import export, groups, sources, table
 from launcher.analysis.results.relatives import Relatives
@@ -78,8 +77,7 @@ def print_table(report: Report) -> None:
     else:
         shown = for_reading(report.columns, report.first)
         fitted = results_fit.fit(as_text(report.cells(shown)), shown, report.results, report.first, width)
-    heading, *lines = columns.aligned(fitted.rows)
-    print(text.paint(heading, "heading", sys.stdout), *lines, "", sep="\n")
+    print(*text.table(fitted.rows, sys.stdout), "", sep="\n")
     for line in filter(None, _footer(report, fitted)):
         print(textwrap.fill(text.plain(line), width, break_long_words=False, break_on_hyphens=False))
 

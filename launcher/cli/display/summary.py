@@ -1,7 +1,6 @@
 """What is said when followed runs have ended."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import TextIO
 
 from launcher.base.problems import did_you_mean
@@ -43,20 +42,21 @@ def print_summary(runs: list[RunStatus], wall_s: float, out: TextIO) -> None:
     mean = f", mean run time {text.duration(sum(times) / len(times))}" if times else ""
     print(f"{text.count(len(runs), 'run')}: {text.tally(runs)}. Wall time {text.duration(wall_s)}{mean}.", file=out)
     if compared := [run for run in runs if run.is_compared]:
-        print(*(f"{line}\n" for line in _about_early_stopping(compared)), sep="", end="", file=out)
+        _print_early_stopping(compared, out)
     if any(run.state in states.RESUMABLE for run in runs):
         print("The same command, or `launcher retry`, continues what did not complete.", file=out)
 
 
-def _about_early_stopping(runs: list[RunStatus]) -> Iterator[str]:
+def _print_early_stopping(runs: list[RunStatus], out: TextIO) -> None:
     from launcher.analysis.usage import totals  # not at start-up
 
     if saving := any(run.state == State.STOPPED for run in runs) and totals.saving_text(totals.read(runs)):
-        yield f"{saving} Without early_stop.steps, the same command continues the stopped runs."
+        print(f"{saving} Without early_stop.steps, the same command continues the stopped runs.", file=out)
     done = [run for run in runs if run.state == State.COMPLETED]
     if done and not any(run.objective in run.metrics for run in runs):
-        hint = did_you_mean(done[0].objective or "", done[0].metrics)
-        yield f"early_stop compared nothing: no run reported {done[0].objective}, the job.objective.metric.{hint}"
+        metric = done[0].objective
+        hint = did_you_mean(metric or "", done[0].metrics)
+        print(f"early_stop compared nothing: no run reported {metric}, the job.objective.metric.{hint}", file=out)
 
 
 def last_lines(tail: str) -> list[str]:

@@ -51,6 +51,26 @@ def plain(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
+def table(rows: Sequence[Sequence[str]], painted_for: TextIO | None = None) -> list[str]:
+    """The rows as aligned lines of plain text. With `painted_for`, the first is a heading as that stream shows one."""
+    from launcher.analysis import columns  # not at start-up
+
+    lines = columns.aligned([[plain(cell) for cell in row] for row in rows])
+    return [paint(lines[0], "heading", painted_for), *lines[1:]] if painted_for else lines
+
+
+def print_facts(facts: Iterable[tuple[str, str | None]]) -> None:
+    """Print each fact after its label, unless it is empty."""
+    for label, fact in facts:
+        if fact:
+            print(f"{label:<10}{fact}")
+
+
+def print_notes(notes: Iterable[str], out: TextIO) -> None:
+    for note in notes:
+        print(f"note: {note}", file=out)
+
+
 def shell_line(words: Sequence[str]) -> str:
     """The words as `shlex.join` gives them, but faster where none needs quotes."""
     return " ".join(words) if all(words) and _NO_QUOTES.fullmatch("".join(words)) else shlex.join(words)
@@ -90,6 +110,10 @@ def elapsed(run: RunStatus) -> float | None:
 
 def state_of(run: RunStatus) -> str:
     return f"{run.state} ({run.cause})" if run.cause else run.state
+
+
+def state_and_detail(run: RunStatus) -> str:
+    return f"{state_of(run)}: {run.detail}" if run.detail else state_of(run)
 
 
 def code_of(run: RunStatus) -> str:
