@@ -18,7 +18,7 @@ def output(flags: argparse.Namespace) -> TextIO:
 
 def finish(runs: list[RunStatus], flags: argparse.Namespace) -> int:
     """Print the JSON, if asked for, and return the exit code."""
-    if flags.json and not getattr(flags, "dry_run", False):
+    if flags.json:
         print_json(map(as_json, runs))
     return 0 if all(run.state in (State.COMPLETED, State.STOPPED, *states.LIVE) for run in runs) else INCOMPLETE
 

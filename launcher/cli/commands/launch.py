@@ -68,6 +68,8 @@ def sweep(request: Request, flags: argparse.Namespace) -> int:
         raise
     finally:
         _print_study(request.study, output(flags))
+    if flags.dry_run:
+        return 0
     code = finish(latest(runs), flags)
     return INCOMPLETE if request.study.fell_short else code
 

@@ -21,18 +21,14 @@ def make_parser() -> Parser:
 
 def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
-    selected = query.select(flags.runs, flags.results_dir, with_stages=True)
+    selected, out = query.select(flags.runs, flags.results_dir, with_stages=True), output(flags)
     ended = [run for run in selected if run.state in states.RESUMABLE]
-    runs, waiting = ([run for run in ended if is_pending(run.id) == wanted] for wanted in (False, True))
     if not ended:
-        print("Nothing to retry: no run has failed, been interrupted or been cancelled.", file=output(flags))
+        print("Nothing to retry: no run has failed, been interrupted or been cancelled.", file=out)
         if any(run.state == states.State.STOPPED for run in selected):
-            print(
-                "To continue runs that were stopped early, repeat their command without early_stop.steps.",
-                file=output(flags),
-            )
-        flags.dry_run = False
+            print("To continue runs that were stopped early, repeat their command without early_stop.steps.", file=out)
         return finish(selected, flags)
+    runs, waiting = [run for run in ended if not is_pending(run.id)], [run for run in ended if is_pending(run.id)]
     (launched,) = launch(Request(plan=retry_plan(runs, flags.results_dir), dry_run=flags.dry_run))
     if waiting:  # they follow from their parents' states, and so wait again
         if flags.dry_run:

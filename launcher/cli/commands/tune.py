@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
             call(tunnel, bundle.install, results_dir)
     (launched,) = launch(Request(composition, searching, machines, flags.rerun, flags.dry_run))
     try:
-        runs = show(launched, flags, wait=not flags.detach, stream=len(searches) == 1)
+        runs = show(launched, flags, stream=len(searches) == 1)
     except Interrupted as stop:
         finish(stop.runs, flags)
         raise
@@ -182,5 +182,5 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--detach", action="store_true", help="return once the search is submitted")
     parser.add_argument("--rerun", action="store_true", help="measure afresh; old trials are set aside, not deleted")
     parser.add_argument("--json", action="store_true", help="print only the report on stdout, as JSON")
-    parser.set_defaults(wait=False)
+    parser.set_defaults(wait=True)  # for the report, even where a launch would return at once
     return parser

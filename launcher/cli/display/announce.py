@@ -7,6 +7,8 @@ from typing import TextIO
 from launcher.base.problems import some
 from launcher.cli.display import text
 from launcher.cli.outcome import output, print_json
+from launcher.control.launch import Launched
+from launcher.control.preflight import Checked
 from launcher.control.projection import Projection
 from launcher.executors import registry
 from launcher.executors.interface import Submission
@@ -46,11 +48,9 @@ def is_revived(decision: Decision) -> bool:
 
 
 def announce(decisions: list[Decision], out: TextIO) -> None:
-    folders = {text.place(decision.status, decision.status.results_dir) for decision in decisions}
-    where = (
-        text.place(decisions[0].status, decisions[0].status.dir) if len(decisions) == 1 else ", ".join(sorted(folders))
-    )
-    print(f"{text.count(len(decisions), 'run')} in {where}: {_counts(decisions)}.", file=out)
+    runs = [decision.status for decision in decisions]
+    folders = {text.place(run, run.dir if len(runs) == 1 else run.results_dir) for run in runs}
+    print(f"{text.count(len(runs), 'run')} in {', '.join(sorted(folders))}: {_counts(decisions)}.", file=out)
     _print_notes(decisions, out)
     sent = [decision.status for decision in decisions if decision.action in LAUNCHING]
     jobs = Counter((run.executor, run.job_id.partition("_")[0]) for run in sent if run.job_id)
@@ -78,26 +78,28 @@ def _print_notes(decisions: list[Decision], out: TextIO) -> None:
         print(f"note: {ids[0] if len(ids) == 1 else text.count(len(ids), 'run')}: {note}.", file=out)
 
 
-def show_dry_run(decisions: list[Decision], scripts: list[str], flags: argparse.Namespace) -> None:
-    out = output(flags)
+def show_dry_run(launched: Launched, flags: argparse.Namespace) -> None:
+    checked, decisions, out = launched.checked, launched.decisions, output(flags)
     if flags.json:
         print_json({**as_json(decision.status), "action": decision.action} for decision in decisions)
     else:
         for decision in decisions:
             run = decision.status
             out.write(f"{decision.action:<9}{run.id}\n{_stage_line(decision)}    {text.shell_line(run.command)}\n")
-    for script in scripts:
-        print(f"\n{script}", file=out)
+    for submission in _scripts(checked):
+        print(f"\n{submission.text}", file=out)
+        if submission.allocations:
+            jobs, runs = text.count(submission.allocations, "allocation"), text.count(len(submission.members), "run")
+            print(f"# {jobs} of this script would be submitted for {runs}.\n", file=out)
+    for submission in _scripts(checked.drafts) if checked.drafts else ():
+        print(f"\n{submission.text}", file=out)
     _print_notes(decisions, out)
     print(f"Dry run of {text.count(len(decisions), 'run')}: {_counts(decisions)}. Nothing was written.", file=out)
+    _print_projection(checked.projection, out)
 
 
-def script_of(submission: Submission) -> str:
-    """A submission as a dry run shows it."""
-    if not submission.allocations:
-        return submission.text
-    jobs, runs = text.count(submission.allocations, "allocation"), text.count(len(submission.members), "run")
-    return f"{submission.text}\n# {jobs} of this script would be submitted for {runs}.\n"
+def _scripts(checked: Checked) -> list[Submission]:
+    return [each for batch in checked.batches for each in batch.rendered.submissions if each.text]
 
 
 def _stage_line(decision: Decision) -> str:
@@ -109,18 +111,13 @@ def _stage_line(decision: Decision) -> str:
     return f"    stage {origin.stage}: {about}\n"
 
 
-def show_projection(projection: Projection, out: TextIO) -> None:
+def _print_projection(projection: Projection, out: TextIO) -> None:
     if projection.basis:
-        price = (
-            "an unknown cost (no hardware.price_per_hour)"
-            if projection.cost is None
-            else f"a cost of {money(projection.cost)}"
-        )
+        cost, at_most = projection.cost, "" if projection.measured else "at most "
+        price = "an unknown cost (no hardware.price_per_hour)" if cost is None else f"a cost of {money(cost)}"
         work = f"{projection.hours:,.2f} hours of runs in {text.count(projection.slices, 'time slice')}"
         rest = f" Not counted: {text.count(projection.unknown, 'run')} with neither." if projection.unknown else ""
-        print(
-            f"From {projection.basis}: {'' if projection.measured else 'at most '}{work}, at {price}.{rest}", file=out
-        )
+        print(f"From {projection.basis}: {at_most}{work}, at {price}.{rest}", file=out)
     if projection.too_few_retries:
         runs = text.count(projection.too_few_retries, "run")
         print(f"note: {runs} would need more slices than job.retries.timeout allows.", file=out)

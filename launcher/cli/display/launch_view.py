@@ -8,14 +8,13 @@ from typing import TextIO
 
 from launcher.base.process import counted_interrupts
 from launcher.cli.display import text
-from launcher.cli.display.announce import announce, is_revived, script_of, show_dry_run, show_projection
+from launcher.cli.display.announce import announce, is_revived, show_dry_run
 from launcher.cli.display.summary import print_summary
 from launcher.cli.display.views import view
 from launcher.cli.outcome import output
 from launcher.control import query
 from launcher.control.follow import follow, hurry
 from launcher.control.launch import Launched
-from launcher.control.preflight import Checked
 from launcher.executors import registry
 from launcher.host.decision import LAUNCHING, Action
 from launcher.runs import states
@@ -30,16 +29,15 @@ class Interrupted(KeyboardInterrupt):
         self.runs = runs
 
 
-def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, stream: bool = False) -> list[RunStatus]:
-    """Print the launch, and follow its runs if the flags or their executor call for that. Returns the runs."""
-    checked, runs, out, began = launched.checked, launched.runs, output(flags), time.monotonic()
-    drafts = checked.drafts or Checked([])
-    text.print_notes(checked.notes, out)
+def show(launched: Launched, flags: argparse.Namespace, *, stream: bool = False) -> list[RunStatus]:
+    """Print the launch, and follow its runs if the flags or their executor call for that.
+
+    Returns the runs, or none for a dry run.
+    """
+    runs, out, began = launched.runs, output(flags), time.monotonic()
+    text.print_notes(launched.checked.notes, out)
     if flags.dry_run:
-        scripts = [script_of(each) for batch in checked.batches for each in batch.rendered.submissions if each.text]
-        scripts += [each.text for batch in drafts.batches for each in batch.rendered.submissions if each.text]
-        show_dry_run(launched.decisions, scripts, flags)
-        show_projection(checked.projection, out)
+        show_dry_run(launched, flags)
         return []
     with counted_interrupts(hurry) as interrupts:
         interrupts += [0] * launched.interrupts
@@ -57,7 +55,7 @@ def show(launched: Launched, flags: argparse.Namespace, *, wait: bool = False, s
         elif not live:
             unconfirmed = "No run is known to be queued. Look with `launcher status`; repeating the command is safe."
             print(unconfirmed if ours else "Nothing to start.", file=out)
-        elif detach and not (wait or launched.is_awaited or interrupts):
+        elif detach and not (launched.is_awaited or interrupts):
             print("Follow with `launcher status`, `launcher wait` or `launcher logs -f RUN`.", file=out)
         else:
             _follow(runs, ours, interrupts, out, stream or all(each.is_serial for each in traits))
@@ -74,7 +72,8 @@ def _follow(runs: list[RunStatus], ours: list[int], interrupts: list[int], out: 
     with view(runs, out, stream=stream) as update, contextlib.closing(follow(runs)) as looks:
         for changed in looks:
             update(changed)
-            ours, known = [*ours, *range(known, len(runs))] if len(runs) > known else ours, len(runs)
+            ours += range(known, len(runs))  # those that our stages have started
+            known = len(runs)
             if len(interrupts) > handled:
                 handled = len(interrupts)
                 query.cancel([runs[index] for index in ours], at_once=handled > 1)
