@@ -70,10 +70,10 @@ def command_module(command: str) -> ModuleType:
     return importlib.import_module(f"launcher.cli.commands.{command}{'_' if keyword.iskeyword(command) else ''}")
 
 
-def command_parser(command: str) -> Parser:
-    description = COMMANDS[command]
-    description = f"{description[0].upper()}{description[1:]}."
-    return Parser(f"launcher {command}", description=description, allow_abbrev=False)
+def command_parser(command: str, about: str | None = None) -> Parser:
+    """A parser without arguments. `about` describes an action of a command, such as `checkpoints list`."""
+    about = about or COMMANDS[command]
+    return Parser(f"launcher {command}", description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
 
 
 def runs_parser(command: str, *, one: bool = False) -> Parser:
@@ -83,12 +83,20 @@ def runs_parser(command: str, *, one: bool = False) -> Parser:
     else:
         about = "experiment names, run ids, unique parts of ids, or globs (default: all launched from here)"
         parser.add_argument("runs", nargs="*", metavar="RUNS", help=about)
-    parser.add_argument("--results-dir", metavar="DIR", help="look only in this results folder")
+    add_results_dir(parser)
     return parser
 
 
-def add_json(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--json", action="store_true", help="print only a JSON list on stdout, one object a run")
+def add_results_dir(parser: argparse.ArgumentParser, about: str = "look only in this results folder") -> None:
+    parser.add_argument("--results-dir", metavar="DIR", help=about)
+
+
+def add_endpoint_url(parser: argparse.ArgumentParser, about: str = "another S3 or Hub server") -> None:
+    parser.add_argument("--endpoint-url", metavar="URL", help=about)
+
+
+def add_json(parser: argparse._ActionsContainer, what: str = "a JSON list on stdout, one object a run") -> None:
+    parser.add_argument("--json", action="store_true", help=f"print only {what}")
 
 
 def add_launch_flags(parser: argparse.ArgumentParser, *, rerun: bool = True) -> None:
@@ -127,6 +135,16 @@ def launch_parser() -> Parser:
     parser.add_argument("-i", "--info", nargs="?", const="all", choices=topics, metavar="TOPIC", help="Hydra's report")
     parser.add_argument(*COMPLETION_FLAGS, action="store_true", help="with install=bash, zsh or fish: tab completion")
     return parser
+
+
+def duration_s(flag: str, given: str) -> float:
+    """The seconds that a flag's value stands for. Raises Refused."""
+    from launcher.config.units import seconds  # not at start-up
+
+    try:
+        return seconds(given)
+    except ValueError as error:
+        raise Refused(Problem(flag, str(error))) from None
 
 
 def check_page_path(path: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from launcher.base.problems import Problem
-from launcher.cli.arguments import INCOMPLETE
+from launcher.cli.arguments import INCOMPLETE, add_json, add_results_dir
 from launcher.cli.display import text
 from launcher.cli.outcome import output, print_json
 from launcher.control.cleaning import Item
@@ -15,10 +15,10 @@ _UNASKED = Problem("--yes", "there is no terminal to ask on, so nothing was remo
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--results-dir", metavar="DIR", help="look only in this results folder")
+    add_results_dir(parser)
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     parser.add_argument("--dry-run", action="store_true", help="only list what would go")
-    parser.add_argument("--json", action="store_true", help="print only a JSON list on stdout, one object a thing")
+    add_json(parser, "a JSON list on stdout, one object a thing")
 
 
 def confirm_and_remove(

@@ -10,6 +10,9 @@ from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.cli.arguments import COMMANDS, COMPLETION_FLAGS, INCOMPLETE, REFUSED, command_module, split_command
 from launcher.cli.display import text
 
+_LAUNCHING = ("launch", "after", "fork", "queue", "retry", "tune", "rehearse")
+_READING = ("status", "logs", "show", "results", "fetch", "mixture", "diff", "usage")
+
 
 def run_command(argv: Sequence[str] | None) -> int:
     if argv is None:  # the process is ours. Imports and plans make few cycles, and the exit need not look for any.
@@ -29,14 +32,11 @@ def run_command(argv: Sequence[str] | None) -> int:
         sys.stdout.flush()
         return code
     except Refused as refusal:
-        launching = command in ("launch", "after", "fork", "queue", "retry", "tune", "rehearse")
-        print(text.refusal(refusal, launching=launching), file=sys.stderr)
+        print(text.refusal(refusal, launching=command in _LAUNCHING), file=sys.stderr)
         return REFUSED
     except BrokenPipeError:  # as in `launcher status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return (
-            0 if command in ("status", "logs", "show", "results", "fetch", "mixture", "diff", "usage") else INCOMPLETE
-        )
+        return 0 if command in _READING else INCOMPLETE
     except OSError as error:
         print(f"launcher: {error}. Once that is mended, the same command can be repeated.", file=sys.stderr)
         return INCOMPLETE

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.base.problems import Problem, Refused, some
-from launcher.cli.arguments import Parser, runs_parser
+from launcher.cli.arguments import Parser, add_endpoint_url, runs_parser
 from launcher.cli.display import text
 from launcher.runs.status import as_json
 
@@ -20,7 +20,7 @@ def parser_for(command: str, *, one: bool = False) -> Parser:
     parser = runs_parser(command, one=one)
     if one:
         parser.add_argument("id", nargs="?", metavar="ID", help="after a store: a run's id in it, or a part of one")
-    parser.add_argument("--endpoint-url", metavar="URL", help="another S3 or Hub server")
+    add_endpoint_url(parser)
     parser.epilog = "A store (a folder, s3:// or hf://) names its runs too. Names after it choose among them."
     return parser
 

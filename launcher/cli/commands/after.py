@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import Parser, add_launch_flags, add_overrides, command_parser
+from launcher.cli.arguments import (
+    Parser,
+    add_endpoint_url,
+    add_launch_flags,
+    add_overrides,
+    add_results_dir,
+    command_parser,
+)
 from launcher.cli.commands.launch import sweep
 from launcher.cli.parents import TO_FOLLOW_A_STAGE, Places, chosen_by, is_override
 from launcher.config import schema
@@ -21,8 +28,8 @@ def stage_parser(command: str, runs: str, about: str) -> Parser:
     add_overrides(parser)
     parser.add_argument("--best", type=int, metavar="N", help="only the N best by job.objective, once all have ended")
     parser.add_argument("--allow-failed", type=int, default=0, metavar="N", help="parents that may fail meanwhile")
-    parser.add_argument("--results-dir", metavar="DIR", help="look for the parents only in this results folder")
-    parser.add_argument("--endpoint-url", metavar="URL", help="of the store that the parents are named in")
+    add_results_dir(parser, "look for the parents only in this results folder")
+    add_endpoint_url(parser, "of the store that the parents are named in")
     add_launch_flags(parser)
     return parser
 

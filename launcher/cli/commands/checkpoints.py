@@ -11,10 +11,10 @@ from dataclasses import asdict
 
 from launcher.analysis import columns
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import INCOMPLETE, Parser, command_parser
+from launcher.cli.arguments import INCOMPLETE, REFUSED, Parser, add_endpoint_url, add_json, command_parser
 from launcher.cli.display import text
 from launcher.cli.main import INTERRUPTED
-from launcher.cli.outcome import print_json
+from launcher.cli.outcome import output, print_json
 from launcher.storage import transfer
 from launcher.storage.checkpoints import inventory, stored_checkpoints
 from launcher.storage.checkpoints.inventory import Found
@@ -52,15 +52,15 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def make_parser(action: str | None = None) -> Parser:
     """The parser of an action or, with none, the one that lists the actions."""
-    parser = command_parser("checkpoints")
     if action is None:
+        parser = command_parser("checkpoints")
         _add_shared(parser)
         actions = parser.add_subparsers(dest="action", required=True)
         for name, (_, about) in ACTIONS.items():
             actions.add_parser(name, help=about)
         return parser
     places, about = ACTIONS[action]
-    parser = Parser(f"{parser.prog} {action}", description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
+    parser = command_parser(f"checkpoints {action}", about)
     for place in places.split():
         parser.add_argument(place.lower(), metavar=place, help=_PLACES[place])
     if action == "prune":
@@ -77,8 +77,8 @@ def make_parser(action: str | None = None) -> Parser:
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--endpoint-url", metavar="URL", help="another S3 or Hub server")
-    parser.add_argument("--json", action="store_true", help="print only a JSON list on stdout")
+    add_endpoint_url(parser)
+    add_json(parser, "a JSON list on stdout")
 
 
 def _open(flags: argparse.Namespace, *, write: bool) -> Store:
@@ -129,7 +129,7 @@ def _prune(flags: argparse.Namespace) -> int:
         for folder, found in inventory.survey(store).items()
         for one in inventory.to_prune(store, folder, found, flags.keep, flags.endpoint_url)
     ]
-    stream = sys.stderr if flags.json else sys.stdout
+    stream = output(flags)
     amount = f"{text.count(len(going), 'checkpoint')} ({text.size(sum(one.stored.size for one in going))})"
     if going:
         print(f"To be deleted from {store.uri}:\n{_table(going)}", file=stream, flush=True)
@@ -162,7 +162,7 @@ def _convert(flags: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, before)
     if code < 0:
         print(f"launcher: the conversion was ended by signal {-code}.", file=sys.stderr)
-    return code if code in (0, 2, INTERRUPTED) else INCOMPLETE
+    return code if code in (0, REFUSED, INTERRUPTED) else INCOMPLETE
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.analysis.diff.runs import choose, difference
-from launcher.cli.arguments import Parser, command_parser
+from launcher.cli.arguments import Parser, add_endpoint_url, add_json, add_results_dir, command_parser
 from launcher.cli.display import text
 from launcher.runs.folder import Code
 from launcher.runs.status import strict_json
@@ -16,9 +16,9 @@ def make_parser() -> Parser:
     parser.add_argument("run", metavar="A", help="a run, as `launcher results` takes them, or one that was set aside")
     parser.add_argument("other", nargs="?", metavar="B", help="the run to compare it with")
     parser.add_argument("--previous", action="store_true", help="compare one run with the one that it last replaced")
-    parser.add_argument("--results-dir", metavar="DIR", help="look only in this results folder")
-    parser.add_argument("--endpoint-url", metavar="URL", help="another S3 or Hub server")
-    parser.add_argument("--json", action="store_true", help="print only one JSON object on stdout")
+    add_results_dir(parser)
+    add_endpoint_url(parser)
+    add_json(parser, "one JSON object on stdout")
     return parser
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from launcher.analysis.results import export
 from launcher.base.problems import Problem, Refused
 from launcher.base.records import write_bytes
-from launcher.cli.arguments import check_page_path, runs_parser
+from launcher.cli.arguments import add_endpoint_url, add_json, check_page_path, runs_parser
 from launcher.cli.display import text
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def make_parser(action: str = "fit") -> argparse.ArgumentParser:
     parser.prog = f"launcher mixture {action}"
     parser.usage = "launcher mixture fit (RUNS | --mixtures CSV --losses CSV) [--metric NAME] [options]"
     add = parser.add_argument
-    add("--endpoint-url", metavar="URL", help="of the S3 store, where RUNS is an s3:// address")
+    add_endpoint_url(parser, "of the S3 store, where RUNS is an s3:// address")
     add("--where", action="append", default=[], metavar="KEY=VALUE", help="fit only the runs with this setting")
     add("--ignore", action="append", default=[], metavar="KEY", help="let the runs differ in this setting")
     add("--mixtures", metavar="CSV", help="instead of RUNS: an index column, and a column of weights a domain")
@@ -87,7 +87,7 @@ def make_parser(action: str = "fit") -> argparse.ArgumentParser:
     add("--html", type=os.path.expanduser, metavar="FILE", help="write a page with plots")
     printed = parser.add_mutually_exclusive_group()
     printed.add_argument("--predict", metavar="CSV", help="print only index,predicted for these mixtures on stdout")
-    printed.add_argument("--json", action="store_true", help="print only one JSON object on stdout")
+    add_json(printed, "one JSON object on stdout")
     return parser
 
 

@@ -8,12 +8,11 @@ import time
 from typing import TextIO
 
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import INCOMPLETE, Parser, add_overrides, command_parser
+from launcher.cli.arguments import INCOMPLETE, Parser, add_json, add_overrides, command_parser, duration_s
 from launcher.cli.display import text
 from launcher.cli.display.summary import last_lines
 from launcher.cli.outcome import output, print_json
 from launcher.config.hydra.compose import compose
-from launcher.config.units import seconds
 from launcher.control.launch import Request
 from launcher.control.machines import Machines
 from launcher.control.preflight import preflight
@@ -34,10 +33,9 @@ _STYLES = {
 def make_parser() -> Parser:
     parser = command_parser("rehearse")
     add_overrides(parser)
-    parser.add_argument(
-        "--timeout", default="15m", metavar="T", help="end by then, queue waits included (default: 15m)"
-    )
-    parser.add_argument("--json", action="store_true", help="print only the checklist on stdout, as JSON")
+    about = "end by then, queue waits included (default: 15m)"
+    parser.add_argument("--timeout", default="15m", metavar="T", help=about)
+    add_json(parser, "the checklist on stdout, as JSON")
     return parser
 
 
@@ -67,10 +65,7 @@ def main(argv: list[str]) -> int:
 
 
 def _timeout(given: str) -> float:
-    try:
-        timeout_s = seconds(given)
-    except ValueError as error:
-        raise Refused(Problem("--timeout", str(error))) from None
+    timeout_s = duration_s("--timeout", given)
     if timeout_s < _SHORTEST_S:
         raise Refused(Problem("--timeout", f"{given} is too short to start a job twice. Give {_SHORTEST_S}s or more."))
     return timeout_s

@@ -10,7 +10,7 @@ from dataclasses import replace
 from launcher.analysis import conditions
 from launcher.analysis.results import groups, names, previous, relatives, scores, sources, table, where
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import add_json, check_page_path, runs_parser
+from launcher.cli.arguments import add_endpoint_url, add_json, check_page_path, runs_parser
 from launcher.cli.display import results_cells, results_output, text
 from launcher.cli.display.results_output import Report
 from launcher.cli.outcome import print_json
@@ -114,7 +114,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--html", type=os.path.expanduser, metavar="FILE", help=about)
     about = "what early stopping would have saved and lost on these finished runs; early_stop.KEY=VALUE sets the rule"
     parser.add_argument("--replay-stop", action="store_true", help=about)
-    parser.add_argument("--endpoint-url", metavar="URL", help="another S3 or Hub server")
+    add_endpoint_url(parser)
     parser.epilog = (
         "RUNS may also be a store: a folder, s3://bucket/prefix or hf://owner/repo/path, with or without /NAME."
     )

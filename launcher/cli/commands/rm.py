@@ -6,7 +6,7 @@ from functools import partial
 
 from launcher.analysis.results import sources
 from launcher.base.problems import Problem, Refused, did_you_mean
-from launcher.cli.arguments import INCOMPLETE, Parser, command_parser
+from launcher.cli.arguments import INCOMPLETE, Parser, add_endpoint_url, command_parser
 from launcher.cli.removing import add_flags, confirm_and_remove
 from launcher.control import cleaning
 from launcher.control.cleaning import Candidate, Item, Wish
@@ -27,7 +27,7 @@ def make_parser() -> Parser:
     parser.add_argument("--state", action="append", default=[], metavar="S", help=about)
     parser.add_argument("--checkpoints", action="store_true", help="only their checkpoints; the runs stay skipped")
     parser.add_argument("--store", action="store_true", help="also their copies in the store")
-    parser.add_argument("--endpoint-url", metavar="URL", help="of a store that RUNS names")
+    add_endpoint_url(parser, "of a store that RUNS names")
     add_flags(parser)
     return parser
 

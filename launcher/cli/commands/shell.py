@@ -6,10 +6,9 @@ import time
 from dataclasses import asdict
 
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import Parser, runs_parser
+from launcher.cli.arguments import Parser, duration_s, runs_parser
 from launcher.cli.display import text
 from launcher.cli.outcome import print_json
-from launcher.config.units import seconds
 from launcher.control import query
 from launcher.host import shell as host
 from launcher.runs.pending import is_pending
@@ -60,10 +59,7 @@ def _open_far(tunnel: Tunnel, executor: str, shell: Shell, names: list[str]) -> 
 
 
 def _time(given: str | None) -> float | None:
-    try:
-        time_s = None if given is None else seconds(given)
-    except ValueError as error:
-        raise Refused(Problem("--time", str(error))) from None
+    time_s = None if given is None else duration_s("--time", given)
     if time_s is not None and time_s <= 0:
         raise Refused(Problem("--time", f"{given} leaves no time. Give a duration such as 30m."))
     return time_s

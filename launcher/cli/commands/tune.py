@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.problems import Problem
-from launcher.cli.arguments import INCOMPLETE, add_overrides, command_parser
+from launcher.cli.arguments import INCOMPLETE, add_json, add_overrides, command_parser
 from launcher.cli.display import text
 from launcher.cli.display.launch_view import Interrupted, show
 from launcher.cli.outcome import finish, output
@@ -181,6 +181,6 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--dry-run", action="store_true", help="check and show each search; write and start nothing")
     parser.add_argument("--detach", action="store_true", help="return once the search is submitted")
     parser.add_argument("--rerun", action="store_true", help="measure afresh; old trials are set aside, not deleted")
-    parser.add_argument("--json", action="store_true", help="print only the report on stdout, as JSON")
+    add_json(parser, "the report on stdout, as JSON")
     parser.set_defaults(wait=True)  # for the report, even where a launch would return at once
     return parser

@@ -10,7 +10,7 @@ from launcher.analysis import columns
 from launcher.analysis.usage import totals
 from launcher.analysis.usage.advice import advise
 from launcher.analysis.usage.totals import LABELS, Run, Total, hours_text, total
-from launcher.cli.arguments import INCOMPLETE, Parser, runs_parser
+from launcher.cli.arguments import INCOMPLETE, Parser, add_json, runs_parser
 from launcher.cli.display import text
 from launcher.control import query
 from launcher.host.usage import combined
@@ -23,7 +23,7 @@ _MOST_RUNS = 20  # that are listed one by one
 
 def make_parser() -> Parser:
     parser = runs_parser("usage")
-    parser.add_argument("--json", action="store_true", help="print only a JSON object: totals, shares, advice and runs")
+    add_json(parser, "a JSON object: totals, shares, advice and runs")
     return parser
 
 
