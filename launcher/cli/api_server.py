@@ -1,6 +1,5 @@
 """One call of launcher.api, in the project's folder: a JSON request on stdin, and a JSON answer on stdout."""
 
-import argparse
 import contextlib
 import io
 import json
@@ -109,8 +108,7 @@ def _command(command: str, words: list[str], is_json: bool) -> Any:
 
 
 def _select(names: list[str], results_dir: str | None) -> list[Json]:
-    stored, words = stores.select(names, argparse.Namespace(results_dir=results_dir, endpoint_url=None))
-    here = query.select(words, results_dir, with_stages=True) if words or not stored else []
+    here, stored = stores.select(names, results_dir, None)
     there = [{**_answer(one.run), **stores.stored_json(one), "handle": {}} for one in stored]
     return [*map(_answer, here), *there]
 
@@ -122,9 +120,7 @@ def _wait(handles: list[Json], deadline: float | None) -> list[Json]:
 
 
 def _cancel(handles: list[Json], now: bool) -> list[Json]:
-    runs = [run for run in codec.decode(list[RunStatus], handles) if not run.elsewhere]
-    query.cancel(runs, at_once=now)
-    query.cancel(query.started_meanwhile(runs), at_once=now)
+    query.cancel_with_started([run for run in codec.decode(list[RunStatus], handles) if not run.elsewhere], at_once=now)
     return _wait(handles, None)
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from launcher.base.problems import Problem, Refused, some
 from launcher.cli.arguments import Parser, add_endpoint_url, runs_parser
 from launcher.cli.display import text
-from launcher.runs.status import as_json
+from launcher.control import query
+from launcher.runs.status import RunStatus, as_json
 
 if TYPE_CHECKING:
     from launcher.analysis.results.sources import Found
@@ -25,24 +26,34 @@ def parser_for(command: str, *, one: bool = False) -> Parser:
     return parser
 
 
-def select(words: Sequence[str], flags: argparse.Namespace) -> tuple[list["Found"], list[str]]:
+def select(
+    words: Sequence[str], results_dir: str | None, endpoint_url: str | None, *, with_stages: bool = True
+) -> tuple[list[RunStatus], list["Found"]]:
+    """The runs that the words name: those in results folders, as `query.select` finds them, and those in stores."""
+    stored, others = _in_stores(words, results_dir, endpoint_url)
+    return query.select(others, results_dir, with_stages=with_stages) if others or not stored else [], stored
+
+
+def _in_stores(
+    words: Sequence[str], results_dir: str | None, endpoint_url: str | None
+) -> tuple[list["Found"], list[str]]:
     """The runs in the stores among `words`, and the words before the first store, which are for results folders."""
-    if not (flags.endpoint_url or any("/" in word or os.path.isdir(word) for word in words)):
+    if not (endpoint_url or any("/" in word or os.path.isdir(word) for word in words)):
         return [], list(words)
     from launcher.analysis.results import sources  # not at start-up
 
-    sources.check_endpoint(words, flags.endpoint_url)
+    sources.check_endpoint(words, endpoint_url)
     others: list[str] = []
     groups: list[tuple[list[Found], list[str]]] = []
     for word in words:
-        found = sources.in_store(word, flags.endpoint_url)
-        if found and (groups or not sources.is_local(word, flags.results_dir)):
+        found = sources.in_store(word, endpoint_url)
+        if found and (groups or not sources.is_local(word, results_dir)):
             groups.append((found, []))
-        elif not (found or groups) and _is_path(word) and not sources.is_local(word, flags.results_dir):
+        elif not (found or groups) and _is_path(word) and not sources.is_local(word, results_dir):
             raise Refused(Problem(word, _why_no_store(word)))
         else:
             (groups[-1][1] if groups else others).append(word)
-    if groups and flags.results_dir and not others:
+    if groups and results_dir and not others:
         raise Refused(sources.NO_RESULTS_DIR)
     named = (sources.among(found, names, with_stages=True) for found, names in groups)
     chosen = {one.place: one for found in named for one in sources.current(found)}
@@ -54,7 +65,7 @@ def select(words: Sequence[str], flags: argparse.Namespace) -> tuple[list["Found
 def select_one(flags: argparse.Namespace) -> "Found | None":
     """The one run in a store that RUN and ID name, or None if RUN is no store."""
     words = [word for word in (flags.run, flags.id) if word is not None]
-    found, others = select(words, flags)
+    found, others = _in_stores(words, flags.results_dir, flags.endpoint_url)
     if others and flags.id is not None:
         raise Refused(Problem(flags.run, "is no store with runs, so no id can follow it. Name one run."))
     if flags.id and len(found) > 1:  # an experiment's name also means the runs of its stages

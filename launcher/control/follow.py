@@ -38,11 +38,10 @@ def advance_waiting(runs: list[RunStatus]) -> None:
             with contextlib.suppress(OSError):  # following says when a machine is out of reach
                 call(tunnel, advance_sweep, results_dir, token)
     paused = [run for run in runs if run.cause == PAUSED and run.state == State.PENDING]
-    for tunnel, results_dir in {(run.tunnel, run.results_dir) for run in paused}:
+    for (tunnel, results_dir), ids in query.ids_by_place(paused).items():
         from launcher.host.contest import advance_contests, variables_needed
 
         with contextlib.suppress(OSError):
-            ids = [run.id for run in paused if (run.tunnel, run.results_dir) == (tunnel, results_dir)]
             if tunnel:
                 forward(tunnel, call(tunnel, variables_needed, results_dir, ids))
             call(tunnel, advance_contests, results_dir, ids)

@@ -113,30 +113,30 @@ def with_started(runs: list[RunStatus], known: Iterable[RunStatus] = ()) -> list
     return [*(run for run in runs if not has_given_way(run)), *refresh(list(new.values()))]
 
 
-def started_meanwhile(runs: list[RunStatus]) -> list[RunStatus]:
-    """The runs that pending children among these have started, and that are not among them yet."""
-    now = with_started(refresh([run for run in runs if is_pending(run.id)]), known=runs)
-    return [run for run in now if not is_pending(run.id)]
-
-
 def cancel(runs: list[RunStatus], *, at_once: bool = False) -> None:
     """Cancel runs, wherever they are. Raises OSError if a machine could not be told, having told the others."""
     failure = None
     for tunnel, indices in by_tunnel(runs).items():
         try:
-            call(tunnel, query.cancel, [_ref(runs[index]) for index in indices], at_once)
+            call(tunnel, query.cancel, [ref_of(runs[index]) for index in indices], at_once)
         except OSError as error:
             failure = OSError(f"its runs were not cancelled: {error}")
     if failure:
         raise failure
 
 
+def cancel_with_started(runs: list[RunStatus], *, at_once: bool) -> list[RunStatus]:
+    """Cancel runs, and then those that pending children among them have started meanwhile. Returns the latter."""
+    cancel(runs, at_once=at_once)
+    now = with_started(refresh([run for run in runs if is_pending(run.id)]), known=runs)
+    late = [run for run in now if not is_pending(run.id)]
+    cancel(late, at_once=at_once)
+    return late
+
+
 def advance_pending(runs: list[RunStatus], *, revive: bool = False) -> None:
     """Start what these pending children have due. With `revive`, also those that were cancelled."""
-    places_of = defaultdict(list)
-    for run in runs:
-        places_of[run.tunnel, run.results_dir].append(run.id)
-    for (tunnel, results_dir), ids in places_of.items():
+    for (tunnel, results_dir), ids in ids_by_place(runs).items():
         from launcher.host.stages.record import advance, variables_needed
 
         if tunnel:
@@ -155,7 +155,7 @@ def idle_cost(runs: Iterable[RunStatus]) -> float:
 
 
 def history(run: RunStatus) -> History:
-    return call(run.tunnel, query.history, _ref(run))
+    return call(run.tunnel, query.history, ref_of(run))
 
 
 def specs(runs: list[RunStatus]) -> list[RunSpec | None]:
@@ -165,7 +165,7 @@ def specs(runs: list[RunStatus]) -> list[RunSpec | None]:
 
 
 def read_log(run: RunStatus, attempt: int, offset: int) -> bytes:
-    return call(run.tunnel, query.read_log, _ref(run), attempt, offset)
+    return call(run.tunnel, query.read_log, ref_of(run), attempt, offset)
 
 
 def log_tails(runs: list[RunStatus]) -> list[str]:
@@ -179,7 +179,14 @@ def by_tunnel(runs: list[RunStatus]) -> dict[Tunnel | None, list[int]]:
     return found
 
 
-def _ref(run: RunStatus) -> Ref:
+def ids_by_place(runs: Iterable[RunStatus]) -> dict[tuple[Tunnel | None, str], list[str]]:
+    found = defaultdict(list)
+    for run in runs:
+        found[run.tunnel, run.results_dir].append(run.id)
+    return found
+
+
+def ref_of(run: RunStatus) -> Ref:
     return Ref(run.results_dir, run.id, run.launch, run.attempt_count)
 
 
@@ -190,9 +197,8 @@ def ask_each(
     answers: dict[int, T] = {}
     for tunnel, indices in by_tunnel(runs).items():
         try:
-            answers.update(
-                zip(indices, call(tunnel, function, [_ref(runs[index]) for index in indices], *more), strict=False)
-            )
+            refs = [ref_of(runs[index]) for index in indices]
+            answers.update(zip(indices, call(tunnel, function, refs, *more), strict=False))
         except OSError as error:
             answers.update({index: otherwise(runs[index], error) for index in indices})
     return [answers[index] for index in range(len(runs))]

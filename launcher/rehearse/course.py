@@ -12,7 +12,6 @@ from launcher.control import places, query
 from launcher.control.launch import Request, launch
 from launcher.executors.requests import requests
 from launcher.host import rehearsal
-from launcher.host.query import Ref
 from launcher.host.rehearsal import Save, Sight
 from launcher.runs import states
 from launcher.runs.folder import REHEARSALS
@@ -111,15 +110,12 @@ class _Director:
             before = replace(self._await("a checkpoint", _is_at_rest(seen), until), ran_out=False)
         query.cancel([before.run])
         stopped = self._await("the job to save and exit", lambda act: False, self._end)
-        attempt = started.sight.attempt
-        since = attempt.started if attempt else math.inf
-        elsewhere = (
-            call(self._spec.tunnel, rehearsal.written_elsewhere, self._ref(), self._spec, since) if attempt else []
-        )
+        attempt, tunnel, ref = started.sight.attempt, self._spec.tunnel, query.ref_of(stopped.run)
+        elsewhere = call(tunnel, rehearsal.written_elsewhere, ref, self._spec, attempt.started) if attempt else []
         if stopped.ran_out or not stopped.sight.save or stopped.run.state == State.COMPLETED:
             return Rehearsal(self._spec, before, stopped, None, elsewhere)
         if self._spec.storage.uri:
-            call(self._spec.tunnel, rehearsal.remove_run, self._ref())
+            call(tunnel, rehearsal.remove_run, ref)
         self._launch()
         resumed = self._await("the resumed job to go on", lambda act: self._has_shown(act, stopped), self._end)
         return Rehearsal(self._spec, before, stopped, resumed, elsewhere)
@@ -138,16 +134,12 @@ class _Director:
         if launched.interrupts:
             raise KeyboardInterrupt
 
-    def _ref(self) -> Ref:
-        assert self._run
-        return Ref(self._run.results_dir, self._run.id, self._run.launch, self._run.attempt_count)
-
     def _await(self, what: str, condition: Callable[[Act], bool], until: float) -> Act:
         """Watch the run until the condition holds, the run has ended, or the time is up."""
         while True:
             assert self._run
             (self._run,) = query.refresh([self._run])
-            act = Act(self._run, call(self._spec.tunnel, rehearsal.look, self._ref(), self._spec))
+            act = Act(self._run, call(self._spec.tunnel, rehearsal.look, query.ref_of(self._run), self._spec))
             if act.run.state not in (*states.LIVE, State.UNKNOWN) or condition(act):
                 return act
             if time.monotonic() > until:

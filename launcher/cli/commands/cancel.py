@@ -21,10 +21,7 @@ def make_parser() -> Parser:
 def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
     runs, out = query.select(flags.runs, flags.results_dir, with_stages=True), output(flags)
-    query.cancel(runs, at_once=flags.now)
-    late = query.started_meanwhile(runs)
-    query.cancel(late, at_once=flags.now)
-    runs += late
+    runs += query.cancel_with_started(runs, at_once=flags.now)
     live = query.refresh([run for run in runs if run.state in (*states.LIVE, State.UNKNOWN)])
     stopping = sum(run.state in states.LIVE for run in live)
     if stopping and not flags.detach:

@@ -28,38 +28,24 @@ def make_parser() -> Parser:
 def main(argv: list[str]) -> int:
     parser = make_parser()
     flags = parser.parse_intermixed_args(argv)
-    stored, words = stores.select(flags.runs, flags)
-    runs = [run for run in query.select(words, flags.results_dir) if run.tunnel] if words or not stored else []
-    target, out, code = os.path.abspath(os.path.expanduser(flags.to)), output(flags), 0
-    fetched = []
-    groups = query.by_tunnel(runs)
-    ids = [run.id for run in runs]
+    in_folders, stored = stores.select(flags.runs, flags.results_dir, flags.endpoint_url, with_stages=False)
+    remote = [run for run in in_folders if run.tunnel]
+    target, out = os.path.abspath(os.path.expanduser(flags.to)), output(flags)
+    ids = [run.id for run in remote]
     if len(set(ids)) < len(ids):
         parser.error("runs in different results folders have the same id. Choose one folder with --results-dir.")
     _check_target(stored, ids, target)
-    for tunnel, indices in groups.items():
-        assert tunnel
-        own = [runs[index] for index in indices]
-        try:
-            files = fetch(tunnel, own, target, flags.checkpoints)
-        except OSError as error:
-            print(f"launcher: {error}. The same command fetches what is missing.", file=sys.stderr)
-            code = INCOMPLETE
-            continue
-        fetched += [replace(run, results_dir=target, tunnel=None) for run in own]
-        amount = f"{text.count(len(files), 'new file')}, {text.size(sum(file.size for file in files))}"
-        print(f"{text.count(len(own), 'run')} from {tunnel.host} in {text.short_path(target)}: {amount}.", file=out)
+    fetched = _fetch_remote(remote, target, flags.checkpoints, out)
     if stored:
-        copies = _fetch_stored(stored, target, flags.checkpoints, out)
-        fetched, code = fetched + copies, code if len(copies) == len(stored) else INCOMPLETE
+        fetched += _fetch_stored(stored, target, flags.checkpoints, out)
         stores.mention_code(stored)
-    elif not runs:
+    elif not remote:
         print("Nothing to fetch: no run is on another machine.", file=out)
     if fetched and not flags.checkpoints:
         print("Checkpoints were left out. Add --checkpoints to bring them too.", file=out)
     if flags.json:
         print_json(map(as_json, fetched))
-    return code
+    return 0 if len(fetched) == len(remote) + len(stored) else INCOMPLETE
 
 
 def _check_target(stored: list[Found], other_ids: list[str], target: str) -> None:
@@ -73,6 +59,23 @@ def _check_target(stored: list[Found], other_ids: list[str], target: str) -> Non
         if one.run.id in taken:
             raise Refused(Problem(one.run.id, f"is the id of several runs. Fetch each to its own folder: {one.place}"))
         taken.add(one.run.id)
+
+
+def _fetch_remote(runs: list[RunStatus], target: str, checkpoints: bool, out: TextIO) -> list[RunStatus]:
+    """Returns the runs that have arrived. A machine that fails does not hold up the others."""
+    copies: list[RunStatus] = []
+    for tunnel, indices in query.by_tunnel(runs).items():
+        assert tunnel
+        own = [runs[index] for index in indices]
+        try:
+            files = fetch(tunnel, own, target, checkpoints)
+        except OSError as error:
+            print(f"launcher: {error}. The same command fetches what is missing.", file=sys.stderr)
+            continue
+        copies += [replace(run, results_dir=target, tunnel=None) for run in own]
+        amount = f"{text.count(len(files), 'new file')}, {text.size(sum(file.size for file in files))}"
+        print(f"{text.count(len(own), 'run')} from {tunnel.host} in {text.short_path(target)}: {amount}.", file=out)
+    return copies
 
 
 def _fetch_stored(stored: list[Found], target: str, checkpoints: bool, out: TextIO) -> list[RunStatus]:

@@ -6,7 +6,6 @@ from launcher.cli import stores
 from launcher.cli.arguments import Parser, add_json
 from launcher.cli.display import text
 from launcher.cli.outcome import print_json
-from launcher.control import query
 from launcher.runs.status import as_json
 
 
@@ -18,8 +17,7 @@ def make_parser() -> Parser:
 
 def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
-    stored, words = stores.select(flags.runs, flags)
-    here = query.select(words, flags.results_dir, with_stages=True) if words or not stored else []
+    here, stored = stores.select(flags.runs, flags.results_dir, flags.endpoint_url)
     runs = [*here, *(one.run for one in stored)]
     if flags.json:
         print_json([*map(as_json, here), *map(stores.stored_json, stored)])
