@@ -63,21 +63,10 @@ def main(argv: list[str]) -> int:
     report = Report(
         results, found, folded, related, scored, order, keys, summary, shown, bool(flags.columns), flags.best
     )
-    _output(report, flags, warnings)
-    return 0
-
-
-def _output(report: Report, flags: argparse.Namespace, warnings: Sequence[str]) -> None:
     if flags.html:  # first, since whoever reads the table may close the pipe
         results_output.write_page(report, flags.html, warnings)
-    if flags.format == "json":
-        print_json(results_output.json_objects(report, with_folded=not flags.where))
-    elif flags.format == "csv":
-        results_output.print_csv(report)
-    elif flags.format == "md":
-        results_output.print_markdown(report)
-    else:
-        results_output.print_table(report)
+    results_output.print_report(report, flags.format, with_folded=not flags.where)
+    return 0
 
 
 def _no_rows(flags: argparse.Namespace, why: str) -> int:

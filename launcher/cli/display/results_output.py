@@ -18,6 +18,7 @@ from launcher.base.frozen import dataclass
 from launcher.base.problems import some
 from launcher.cli.display import results_cells, results_fit, text
 from launcher.cli.display.results_cells import Cells, as_text, for_page, for_reading
+from launcher.cli.outcome import print_json
 from launcher.runs.states import State
 from launcher.runs.status import as_json
 
@@ -50,7 +51,19 @@ class Report:
         return results_cells.run_cells(self.results, shown, exact)
 
 
-def json_objects(report: Report, with_folded: bool) -> list[dict[str, Any]]:
+def print_report(report: Report, form: str, *, with_folded: bool) -> None:
+    """Print it in a --format. `with_folded` adds the scorers that have no row to the JSON."""
+    if form == "json":
+        print_json(_json_objects(report, with_folded))
+    elif form == "csv":
+        sys.stdout.write(export.as_csv(report.cells(report.columns, exact=True)))
+    elif form == "md":
+        print(markdown.table(as_text(report.cells(_marked(report)))))
+    else:
+        _print_table(report)
+
+
+def _json_objects(report: Report, with_folded: bool) -> list[dict[str, Any]]:
     if report.is_chosen:
         headings, *rows = report.cells(report.columns, exact=True)
         return [dict(zip(headings, row, strict=True)) for row in rows]
@@ -62,15 +75,7 @@ def json_objects(report: Report, with_folded: bool) -> list[dict[str, Any]]:
     return [_as_json(*pair) for pair in pairs]
 
 
-def print_csv(report: Report) -> None:
-    sys.stdout.write(export.as_csv(report.cells(report.columns, exact=True)))
-
-
-def print_markdown(report: Report) -> None:
-    print(markdown.table(as_text(report.cells(_marked(report)))))
-
-
-def print_table(report: Report) -> None:
+def _print_table(report: Report) -> None:
     width = shutil.get_terminal_size((PIPE_WIDTH, 24)).columns
     if report.is_chosen:
         fitted = results_fit.Fitted(list(map(tuple, as_text(report.cells(_marked(report))))))
