@@ -111,10 +111,9 @@ def _command(
     words = [word for name in names for word in names_of(name)]
     if names and not words:  # an empty list must not mean all
         raise Refused(Problem("names", "is empty. Name a run, or give no name to mean all."))
-    options = [f"--{flag}" for flag, value in flags.items() if value is True]
+    options = [f"--{flag}" for flag, value in {**flags, "json": as_json}.items() if value is True]
     for flag, value in flags.items():
         if value is not None and not isinstance(value, bool):
             values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
             options += [f"--{flag}={each}" for each in values]
-    arguments = [*options, *["--json"] * as_json, *words, *overrides]
-    return answer_to(project_folder(project), "command", command, arguments, as_json)
+    return answer_to(project_folder(project), "command", command, [*options, *words, *overrides], as_json)

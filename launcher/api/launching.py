@@ -41,7 +41,7 @@ def plan(
     config_dir: Paths | None = None,
 ) -> Runs:
     """Make every check of `launch`, and return its runs, having written and started nothing."""
-    return _sweep(overrides, multirun, (rerun, rerun_stale), project, config_dir, dry_run=True)
+    return _sweep(overrides, multirun, rerun, rerun_stale, project, config_dir, dry_run=True)
 
 
 def launch(
@@ -57,7 +57,7 @@ def launch(
     An override is text as on the command line, or a mapping of keys to Python values. `multirun` is -m, which a
     Sweep or an Interval implies.
     """
-    return _sweep(overrides, multirun, (rerun, rerun_stale), project, config_dir, dry_run=False)
+    return _sweep(overrides, multirun, rerun, rerun_stale, project, config_dir, dry_run=False)
 
 
 def after(
@@ -79,7 +79,7 @@ def after(
     A child that does not exist yet is returned as a pending run. Waiting for it gives the runs that it has started.
     """
     stage = names_of(parents), {"each": each, "every": every, "best": best, "allow_failed": allow_failed}
-    return _sweep(overrides, multirun, (rerun, rerun_stale), project, config_dir, dry_run=dry_run, stage=stage)
+    return _sweep(overrides, multirun, rerun, rerun_stale, project, config_dir, dry_run, stage)
 
 
 def fork(
@@ -98,16 +98,16 @@ def fork(
     """Train on from each parent's last checkpoint, or from those of `step`, as `launcher fork`."""
     at = "" if step is None else "@" + ",".join(map(str, step if isinstance(step, Iterable) else [step]))
     stage = [name + at for name in names_of(parents)], {"fork": True, "best": best, "allow_failed": allow_failed}
-    return _sweep(overrides, multirun, (rerun, rerun_stale), project, config_dir, dry_run=dry_run, stage=stage)
+    return _sweep(overrides, multirun, rerun, rerun_stale, project, config_dir, dry_run, stage)
 
 
 def _sweep(
     overrides: Iterable[Overrides],
     multirun: bool,
-    reruns: tuple[bool, bool],
+    rerun: bool,
+    rerun_stale: bool,
     project: Path,
     config_dir: Paths | None,
-    *,
     dry_run: bool,
     stage: tuple[list[str], Mapping[str, object]] | None = None,
 ) -> Runs:
@@ -129,9 +129,8 @@ def _sweep(
                 problems.append(Problem("overrides", f"got a {type(text).__name__}. Give 'key=value' or a mapping."))
     if problems:
         raise Refused(*problems)
-    return ask(
-        project, "sweep", texts, path_texts(config_dir or ()), bool(multirun), *map(bool, reruns), bool(dry_run), stage
-    )
+    switches = map(bool, (multirun, rerun, rerun_stale, dry_run))
+    return ask(project, "sweep", texts, path_texts(config_dir or ()), *switches, stage)
 
 
 def _override(key: object, value: object) -> str:

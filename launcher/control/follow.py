@@ -80,7 +80,8 @@ def _follow(runs: list[RunStatus]) -> Iterator[list[int]]:
         for run_id in run.started_runs:
             new = RunStatus(run_id, run.results_dir, State.UNKNOWN, tunnel=run.tunnel)
             index = index_of.setdefault((new.tunnel, new.dir), len(runs))
-            runs.extend([new] * (index == len(runs)))
+            if index == len(runs):
+                runs.append(new)
             if runs[index].state not in (*LIVE, State.COMPLETED):
                 yield index
 

@@ -23,10 +23,7 @@ class Machines:
         return self.last if len(self.seen) == 1 else None
 
     def look(self, cluster: dict[str, Any] | None = None) -> Machine:
-        """Describe a cluster section's machine.
-
-        With no cluster section, the machine of the last one, or else this one.
-        """
+        """Describe a cluster section's machine. With no section, that of the last one, or else this machine."""
         if cluster is None:
             return self.last or inspect(registry.DEFAULT, {})
         from launcher.executors.requests import requests
@@ -39,8 +36,7 @@ class Machines:
             try:
                 self.seen[key] = call(tunnel, inspect, name, question)
             except OSError as error:
-                raise Refused(
-                    Problem("cluster.ssh_tunnel" if cluster.get("ssh_tunnel") else "cluster", f"{error}.")
-                ) from None
+                at_fault = "cluster.ssh_tunnel" if cluster.get("ssh_tunnel") else "cluster"
+                raise Refused(Problem(at_fault, f"{error}.")) from None
         self.last, self.last_executor = self.seen[key], name
         return self.last

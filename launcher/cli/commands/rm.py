@@ -55,12 +55,9 @@ def _wish(flags: argparse.Namespace) -> Wish:
         raise Refused(Problem("--keep-best", f"{flags.keep_best} would keep nothing. Give 1 or more, or drop it."))
     sources.check_endpoint(flags.runs, flags.endpoint_url)
     words = [word for given in flags.state for word in given.split(",")]
-    for word in (word for word in words if word not in states.ENDED):
-        hint = (
-            " Live runs are never removed: cancel them first."
-            if word in list(State)
-            else did_you_mean(word, states.ENDED)
-        )
+    if unended := [word for word in words if word not in states.ENDED]:
+        word, live = unended[0], " Live runs are never removed: cancel them first."
+        hint = live if word in list(State) else did_you_mean(word, states.ENDED)
         raise Refused(Problem("--state", f"'{word}' is not one of {', '.join(states.ENDED)}.{hint}"))
     return Wish(flags.keep_best, set(map(State, words)), flags.checkpoints, flags.store)
 

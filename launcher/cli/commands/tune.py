@@ -89,8 +89,10 @@ def _plan(composition: Composition, machines: Machines) -> Plan:
         for need in plan.needs:
             needs[need].append(index)
     notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
-    notes += ["early_stop does not apply to tuning."] * any(plan.runs[0].early_stop for plan in plans)
-    notes += ["stages do not apply to tuning."] * any(plan.children for plan in plans)
+    if any(plan.runs[0].early_stop for plan in plans):
+        notes.append("early_stop does not apply to tuning.")
+    if any(plan.children for plan in plans):
+        notes.append("stages do not apply to tuning.")
     return Plan([detached(plan.runs[0]) for plan in plans], needs, problems, notes, len(plans))
 
 

@@ -69,6 +69,7 @@ def announce(decisions: list[Decision], out: TextIO) -> None:
 
 
 def _print_notes(decisions: list[Decision], out: TextIO) -> None:
+    """Print each note on the runs once, with the run that it concerns or their number."""
     concerned = defaultdict(list)
     for decision in decisions:
         unknown = [decision.status.detail] if decision.action == Action.UNKNOWN else []
