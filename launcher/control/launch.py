@@ -28,7 +28,7 @@ from launcher.transport.calls import call
 
 if TYPE_CHECKING:
     from launcher.config.hydra.compose import Composition
-    from launcher.control.notify import Notice
+    from launcher.control.steps.notify import Notice
 
 _EVENTS = ("failed", "done")
 
@@ -98,7 +98,7 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch, events: Collectio
                 _submit(checked, batch, request, None if has_hope else plan.halt_after, send)
         advance_waiting([decision.status for decision in decisions if decision.action not in LAUNCHING])
         if any(decision.reread or decision.backfill for decision in decisions):
-            from launcher.control.completed import catch_up
+            from launcher.control.steps.completed import catch_up
 
             catch_up(checked)  # no run waits for it, but a stage may need the metrics that it reads
         if checked.children:
@@ -110,7 +110,7 @@ def _launch_plan(plan: Plan, request: Request, send: Dispatch, events: Collectio
 
 def _dry_run(checked: Checked) -> Launched:
     if any(one.status.cause == "outranked" for one in checked.decisions):
-        from launcher.control.contests import foresee
+        from launcher.control.steps.contests import foresee
 
         foresee(checked)
     decisions = checked.decisions + checked.foreseen
@@ -134,7 +134,7 @@ def _with_comparison_notes(plan: Plan) -> Plan:
 def _compared(checked: Checked) -> contextlib.AbstractContextManager[None]:
     if not (any(spec.early_stop for spec in checked.runs) or any(one.status.is_compared for one in checked.decisions)):
         return contextlib.nullcontext()
-    from launcher.control.contests import entered
+    from launcher.control.steps.contests import entered
 
     return entered(checked)
 
@@ -142,7 +142,7 @@ def _compared(checked: Checked) -> contextlib.AbstractContextManager[None]:
 def _leave_notice(checked: Checked, runs: Iterable[RunStatus], events: Collection[str]) -> "Notice | None":
     if not any(spec.notify for each in (checked, checked.drafts) if each for spec in each.runs[:1]):
         return None
-    from launcher.control.notify import leave_for
+    from launcher.control.steps.notify import leave_for
 
     return leave_for(checked, list(dict.fromkeys(run.id for run in runs)), events)
 

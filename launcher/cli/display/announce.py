@@ -9,7 +9,7 @@ from launcher.cli.display import text
 from launcher.cli.outcome import output, print_json
 from launcher.control.launch import Launched
 from launcher.control.preflight import Checked
-from launcher.control.projection import Projection
+from launcher.control.preflight.projection import Projection
 from launcher.executors import registry
 from launcher.executors.interface import Submission
 from launcher.host.decision import LAUNCHING, Action, Decision

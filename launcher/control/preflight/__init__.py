@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem, Refused
-from launcher.control import places, query, remote_needs
-from launcher.control.old_code import old_verdicts
-from launcher.control.projection import Projection, budget_problems, project
-from launcher.control.shared_outputs import shared_outputs
+from launcher.control import places, query
+from launcher.control.preflight import remote_needs
+from launcher.control.preflight.old_code import old_verdicts
+from launcher.control.preflight.projection import Projection, budget_problems, project
+from launcher.control.preflight.shared_outputs import shared_outputs
 from launcher.hardware.facts import Machine
 from launcher.host.check import BatchToCheck, CheckedBatch, Needed, check_batch, groups
 from launcher.host.decision import LAUNCHING, Action, Decision
@@ -26,7 +27,7 @@ from launcher.snapshots.versions import Version, Versions, with_ids
 from launcher.transport import calls
 
 if TYPE_CHECKING:
-    from launcher.control.stages import Children
+    from launcher.control.steps.stages import Children
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _with_projection(checked: Checked, spent: float, is_asked_for: bool) -> Chec
     if len(decisions) < len(runs) or not (is_asked_for or budgeted):  # a batch with problems may lack decisions
         return checked
     if checked.children and checked.drafts:
-        from launcher.control.stages import previewed
+        from launcher.control.steps.stages import previewed
 
         commands = [decision.status.command for decision in checked.drafts.decisions]
         for spec, decision in previewed(checked.children, checked.runs, checked.decisions, commands):
@@ -99,7 +100,7 @@ def _with_children(
     checked: Checked, plan: Plan, machine: Machine | None, rerun: bool, with_commands: bool, rerun_stale: bool
 ) -> Checked:
     """Add the checks of the stages' drafts and, if all have passed, the pending children."""
-    from launcher.control import stages
+    from launcher.control.steps import stages
 
     drafts = _check_runs(stages.draft_plan(plan), machine, False, with_commands)
     checked.notes.extend(note for note in drafts.notes if note not in checked.notes)
