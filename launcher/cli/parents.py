@@ -12,7 +12,7 @@ from launcher.base.problems import Problem, Refused, some
 from launcher.config import schema
 from launcher.control import query
 from launcher.host.stages.checkpoints import available_steps
-from launcher.plan.after import Chosen
+from launcher.plan.stages.after import Chosen
 from launcher.runs import states
 from launcher.runs.pending import ParentRun, is_pending
 from launcher.runs.spec import Storage

@@ -51,7 +51,7 @@ def by_code(decision: Decision, ran: Optional[Code], today: Code, rerun_stale: b
             return Decision(Action.RERUN, decision.status, (changed,), generation=decision.generation, is_stale=True)
         note = f"{changed}. " + ("--rerun-stale starts it afresh" if is_completed else "It goes on with the new code")
     elif found == Freshness.UNKNOWN:
-        decision = replace(decision, code=ran) if ran else decision  # for control/old_code.py to judge
+        decision = replace(decision, code=ran) if ran else decision  # for control/preflight/old_code.py to judge
         note = _UNPROVEN if (rerun_stale and is_completed) or (ran and ran.digest != today.digest) else None
     elif ran and rerun_stale and is_completed and (others := [one for one in ran.earlier if one != ran.id]):
         note = f"its last attempt ran today's code, and earlier ones ran {', '.join(others)}. Only --rerun redoes it"

@@ -19,7 +19,7 @@ from launcher.config import schema
 from launcher.config.stages import stage_problems
 from launcher.control.launch import Request
 from launcher.control.machines import Machines
-from launcher.plan.after import plan_after
+from launcher.plan.stages.after import plan_after
 
 
 def stage_parser(command: str, runs: str, about: str) -> Parser:

@@ -14,7 +14,7 @@ from launcher.config.hydra.quoting import quote
 from launcher.config.values import flattened
 from launcher.control import stored_history
 from launcher.host.query import History
-from launcher.plan.parent_config import overrides_of
+from launcher.plan.stages.parent_config import overrides_of
 from launcher.runs.pending import ParentRun
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import RunStatus
