@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any, Optional
 
 from launcher.base.codec import altered
+from launcher.base.paths import is_below
 from launcher.runs.folder import HASH_DIGITS, Code, Launch
 from launcher.runs.spec import RunSpec
 from launcher.snapshots.copies import digest_of
@@ -138,7 +139,7 @@ def _passing(identity: dict[str, Any], program: dict[str, Any], project: str) ->
     if program["pass_params"] == "flags":
         used = (name for name, kind in (("bools", bool), ("lists", list)) if kind in kinds)
         found.update({f"job.flags.{name}": program["flags"][name] for name in used})
-    if f"{program['workdir']}/".startswith(f"{project}/"):  # any other folder is a matter of the machine
+    if is_below(program["workdir"], project):  # any other folder is a matter of the machine
         found["job.workdir"] = os.path.relpath(program["workdir"], project)
     return found
 

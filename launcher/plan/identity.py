@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.base.paths import is_below
 from launcher.base.problems import Refused, did_you_mean
 from launcher.base.secrets import is_secret_value
 from launcher.config import edit, schema
@@ -23,7 +24,7 @@ from launcher.config.hydra.overrides import Setting, split_key
 from launcher.config.resolve.interpolate import NOW, Resolver
 from launcher.config.resolve.resolvers import Unresolved
 from launcher.config.values import Spelled, Tree, dotted, is_within, leaves, plain
-from launcher.plan.paths import CONFIG_SUFFIXES, is_below
+from launcher.plan.paths import CONFIG_SUFFIXES
 from launcher.plan.report import Report
 from launcher.plan.sections.program import KINDS, words
 from launcher.runs.spec import Program

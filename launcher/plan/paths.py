@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.base.codec import NUMBERS
 from launcher.base.frozen import dataclass
+from launcher.base.paths import is_below
 from launcher.base.secrets import SHORTEST_TOKEN, is_literal_token
 from launcher.config.values import Spelled, Tree, Verbatim, is_within
 from launcher.plan.checks.formats import check_bound
@@ -60,10 +61,6 @@ def build_mounts(
 
 def expand_home(path: str, home: str) -> str:
     return home.rstrip("/") + path[1:] or "/" if path == "~" or path.startswith("~/") else path
-
-
-def is_below(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def _normal(path: str) -> str:

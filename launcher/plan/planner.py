@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.base.codec import altered
 from launcher.base.frozen import dataclass
+from launcher.base.paths import is_below
 from launcher.base.secrets import declare_secret, secret_values
 from launcher.config.assemble import PARAMS, Assembled, Assembler, locate
 from launcher.config.hydra.compose import Composition
@@ -20,7 +21,7 @@ from launcher.plan.checks import formats, lengths, visibility
 from launcher.plan.checks.app_keys import check_keys
 from launcher.plan.checks.secrets import LITERAL_TOKEN, refuse_secrets
 from launcher.plan.included import Includes
-from launcher.plan.paths import Scan, is_below
+from launcher.plan.paths import Scan
 from launcher.plan.points import safe_label
 from launcher.plan.report import Report, Shared
 from launcher.plan.resolution import Located, Resolution, Resolved, chosen

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.base.codec import NUMBERS, altered
+from launcher.base.paths import is_below
 from launcher.runs.spec import Environment, RunSpec
 from launcher.snapshots.editable import import_roots
 
@@ -90,19 +91,15 @@ def _path(path: str, spec: RunSpec, snapshot: str) -> str:
 def _is_in_snapshot(path: str, spec: RunSpec, snapshot: str) -> bool:
     """Whether the snapshot has a copy of the path. For what it only links to, the live path is plainer."""
     plain = os.path.normpath(path)
-    if not (_within(path, spec.project) and _within(plain, spec.project)) or _within(plain, snapshot):
+    if not (is_below(path, spec.project) and is_below(plain, spec.project)) or is_below(plain, snapshot):
         return False
     if path == spec.program.python or "\0" in path:
         return False
-    if _within(plain, spec.results_dir) and not _within(spec.project, spec.results_dir):
+    if is_below(plain, spec.results_dir) and not is_below(spec.project, spec.results_dir):
         return False
     if not os.path.isdir(snapshot):
         return os.path.exists(path) or not os.access(spec.project, os.X_OK)  # the project is on another machine
     if path == spec.project:  # most runs' working folder, which needs no walk
         return True
     there = snapshot + path[len(spec.project) :]
-    return os.path.exists(there) and _within(os.path.realpath(there), os.path.realpath(snapshot))
-
-
-def _within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+    return os.path.exists(there) and is_below(os.path.realpath(there), os.path.realpath(snapshot))

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import Optional
 
 from launcher.base.frozen import dataclass
+from launcher.base.paths import is_below
 from launcher.runs.folder import Code
 from launcher.runs.spec import Program, RunSpec
 from launcher.snapshots.code_files import SUFFIXES, files_below, imported_modules, is_code, module_files, named_scripts
@@ -114,8 +115,8 @@ class Versions:
         is_here = not (spec.tunnel or spec.container)
         editable = (path for path in import_roots(spec) if "-packages/" not in f"{path}/")  # not installed libraries
         roots = (root, f"{root}/src", program.workdir, *editable)
-        roots = tuple(path for path in dict.fromkeys(roots) if is_here or _is_within(path, root))
-        started = {path for path in self._started(program, roots) if is_here or _is_within(path, root)}
+        roots = tuple(path for path in dict.fromkeys(roots) if is_here or is_below(path, root))
+        started = {path for path in self._started(program, roots) if is_here or is_below(path, root)}
         extra = frozenset(started.difference(self._files_below(root)))
         if (key := (root, roots, extra)) not in self._versions:
             self._versions[key] = Version(root, self._with_imports([*self._files_below(root), *extra], root, roots))
@@ -150,7 +151,7 @@ class Versions:
             folder = os.path.dirname(path)
             names = imported_modules(text) - asked.setdefault(folder, set()) if path.endswith(".py") else set()
             asked.setdefault(folder, set()).update(names)
-            above = [f"{root}/{each}" for each in parents(path[len(root) + 1 :])] if _is_within(path, root) else []
+            above = [f"{root}/{each}" for each in parents(path[len(root) + 1 :])] if is_below(path, root) else []
             others = (name for name in names if name.partition(".")[0] != "launcher")
             found = set(module_files(others, folder, [*(above or [folder]), *roots], self._listed)) - seen
             if path.endswith((".sh", ".bash")):
@@ -169,15 +170,11 @@ def _read(path: str) -> Optional[bytes]:
 
 def _name(path: str, root: str, roots: Sequence[str]) -> str:
     """A file's name, without anything that belongs to this machine."""
-    if _is_within(path, root):
+    if is_below(path, root):
         return path[len(root) + 1 :]
-    top = next((top for top in roots if _is_within(path, top)), None)
+    top = next((top for top in roots if is_below(path, top)), None)
     if top is None:
         top = os.path.dirname(path)
         while os.path.isfile(f"{top}/__init__.py") and top != "/":
             top = os.path.dirname(top)
     return OUTSIDE + os.path.relpath(path, top)
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")

@@ -5,12 +5,12 @@ import os
 from functools import partial
 
 from launcher.analysis.results import sources
+from launcher.base.paths import is_below
 from launcher.base.problems import Problem, Refused, did_you_mean
 from launcher.cli.arguments import INCOMPLETE, Parser, add_endpoint_url, command_parser
 from launcher.cli.removing import add_flags, confirm_and_remove
 from launcher.control import cleaning
 from launcher.control.cleaning import Candidate, Item, Wish
-from launcher.host.cleaning.disk import is_within
 from launcher.runs import states
 from launcher.runs.spec import Storage
 from launcher.runs.states import State
@@ -49,7 +49,7 @@ def _wish(flags: argparse.Namespace) -> Wish:
     if not flags.runs or not all(word.strip() for word in flags.runs):
         raise Refused(Problem("RUNS", "a name is missing or empty. Name runs or experiments, or give '*' to mean all."))
     for word in flags.runs:
-        if is_within(os.getcwd(), os.path.abspath(word).rstrip("/")):  # such as "$UNSET/"
+        if is_below(os.getcwd(), os.path.abspath(word).rstrip("/")):  # such as "$UNSET/"
             raise Refused(Problem(word, "is this folder, or one above it. Name runs, or give '*' to mean all."))
     if flags.keep_best is not None and flags.keep_best < 1:
         raise Refused(Problem("--keep-best", f"{flags.keep_best} would keep nothing. Give 1 or more, or drop it."))

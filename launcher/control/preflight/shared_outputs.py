@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 
+from launcher.base.paths import is_below
 from launcher.runs.outputs import named_outputs
 from launcher.runs.spec import RunSpec
 from launcher.snapshots.copies import Manifest
@@ -21,7 +22,7 @@ def shared_outputs(runs: list[RunSpec], snapshot: Manifest | None) -> Iterator[s
                 users[name, path, os.path.normpath(os.path.join(spec.program.workdir, path))].append(spec)
     for (name, path, place), specs in users.items():
         inside = os.path.relpath(place, specs[0].project or "/")
-        is_copied = snapshot and not any(f"{inside}/".startswith(f"{link}/") for link in ("..", *linked))
+        is_copied = snapshot and not any(is_below(inside, link) for link in ("..", *linked))
         if len(specs) > 1 and (os.path.isabs(path) or not is_copied):
             fix = f"For a place of each run's own, set it to ${{run:dir}}/{os.path.basename(place)}."
             yield f"several runs have {name} {path}, and may overwrite each other's files in {place}. {fix}"

@@ -4,8 +4,9 @@ import glob
 import os
 from collections.abc import Collection, Iterator, Sequence
 
+from launcher.base.paths import is_below
 from launcher.base.problems import some
-from launcher.host.cleaning.disk import Entry, files_at, is_within, names_in
+from launcher.host.cleaning.disk import Entry, files_at, names_in
 from launcher.host.cleaning.known import Known
 from launcher.runs.folder import RunFolder
 from launcher.runs.pending import is_pending
@@ -46,7 +47,7 @@ def in_folder(run: Known, forked: Collection[int], may_restart: bool) -> Iterato
         return
     spec, root = launch.spec(), os.path.realpath(run.place)
     how, directory = spec.reporting.checkpoints or Checkpoints(), os.path.realpath(checkpoint_dir(spec, folder))
-    if not is_within(directory, root):
+    if not is_below(directory, root):
         yield Entry("checkpoints", run.id, kept=f"they lie outside its folder, in {directory}")
         return
     found, outputs = find_checkpoints(directory, how.pattern, how.layout), _outputs(spec, root)
@@ -56,23 +57,23 @@ def in_folder(run: Known, forked: Collection[int], may_restart: bool) -> Iterato
     kept: dict[str, list[str]] = {}
     for one in found:
         members = [f"{directory}/{name}" for name in one.members]
-        spared = [path for path in outputs if any(is_within(path, member) for member in members)]
+        spared = [path for path in outputs if any(is_below(path, member) for member in members)]
         spared += [f"{one.path}/{name}" for name in converted_among(names_in(one.path))]
         if one.name in needed:
             why = resume_reason(run)
         elif one.step in forked:
             why = "a fork starts from it"
-        elif is_final(one.name) or any(is_within(one.path, path) for path in outputs):
+        elif is_final(one.name) or any(is_below(one.path, path) for path in outputs):
             why = "it is a final output"
-        elif not all(is_within(os.path.realpath(member), root) for member in members):
+        elif not all(is_below(os.path.realpath(member), root) for member in members):
             why = "it is a link out of the run's folder"
         else:
             files = (path for member in members for path, _ in files_at(member))
-            going += [path for path in files if not any(is_within(path, s) for s in spared)] if spared else members
+            going += [path for path in files if not any(is_below(path, s) for s in spared)] if spared else members
             continue
         kept.setdefault(why, []).append(one.name)
     if going:
-        names = [os.path.relpath(path, directory if is_within(path, directory) else root) for path in going]
+        names = [os.path.relpath(path, directory if is_below(path, directory) else root) for path in going]
         yield Entry("checkpoints", run.id, tuple(going), note=some(names), version=run.version)
     elif not kept and names_in(directory) and not found and directory != root:
         kept["no checkpoint is recognised there"] = [os.path.relpath(directory, root)]

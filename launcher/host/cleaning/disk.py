@@ -127,10 +127,6 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
-
-
 def names_in(folder: str) -> list[str]:
     """What a folder holds; nothing if it is absent, or a link."""
     return [] if os.path.islink(folder) else records.listing(folder)

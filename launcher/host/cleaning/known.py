@@ -9,6 +9,7 @@ from dataclasses import field, replace
 from typing import Any, Optional
 
 from launcher.base.frozen import dataclass
+from launcher.base.paths import is_below
 from launcher.executors import registry
 from launcher.host.stages.outlook import Graph, outlook
 from launcher.runs import states
@@ -99,7 +100,7 @@ def paths_given(spec: RunSpec) -> tuple[str, ...]:
     for word in (word.removeprefix("file://") for word in words if "\0" not in word):
         if "://" not in word and (program.workdir or os.path.isabs(word)):
             path = os.path.normpath(os.path.join(program.workdir, word))
-            mounts = (mount for mount in environment.mounts if f"{path}/".startswith(f"{mount.target}/"))
+            mounts = (mount for mount in environment.mounts if is_below(path, mount.target))
             found.update(map(real_path, [path, *(mount.source + path[len(mount.target) :] for mount in mounts)]))
     return tuple(sorted(found))
 

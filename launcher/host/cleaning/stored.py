@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Callable, Optional
 
 from launcher.base import records
+from launcher.base.paths import is_below
 from launcher.base.problems import some
 from launcher.host.cleaning.checkpoints import converted_among, is_final, resume_reason
-from launcher.host.cleaning.disk import UNRECOGNISED, Entry, Remover, is_within
+from launcher.host.cleaning.disk import UNRECOGNISED, Entry, Remover
 from launcher.host.cleaning.known import Known, paths_given
 from launcher.host.cleaning.needs import Needs, why_irreplaceable
 from launcher.runs.folder import RunFolder, uid_of
@@ -306,7 +307,7 @@ def _why_linked(store: Store, keys: Sequence[str]) -> Optional[str]:
         return None
     root = os.path.realpath(store.uri)
     for folder in sorted({os.path.dirname(key) for key in keys}):
-        if not is_within(real := os.path.realpath(f"{root}/{folder}"), f"{root}/{folder}"):
+        if not is_below(real := os.path.realpath(f"{root}/{folder}"), f"{root}/{folder}"):
             return f"{folder} leads through a link to {real}"
     return None
 

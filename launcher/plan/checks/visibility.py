@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable
 
+from launcher.base.paths import is_below
 from launcher.base.problems import did_you_mean
-from launcher.plan.paths import Paths, is_below
+from launcher.plan.paths import Paths
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
 from launcher.runs.spec import Source

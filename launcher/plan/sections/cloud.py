@@ -2,8 +2,8 @@
 
 import os
 
+from launcher.base.paths import is_below
 from launcher.hardware.platform import Platform
-from launcher.plan.paths import is_below
 from launcher.plan.report import Report
 from launcher.runs.spec import RunSpec
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.base.paths import is_below
 from launcher.config import schema
 from launcher.config.assemble import Assembled, locate
 from launcher.config.values import Spelled, Tree, flattened, is_within, plain
 from launcher.plan.checks.formats import split_words
 from launcher.plan.checks.visibility import ONLY_PROJECT
-from launcher.plan.paths import Paths, Scan, is_below
+from launcher.plan.paths import Paths, Scan
 from launcher.plan.report import Report
 from launcher.runs.needs import Need
 from launcher.runs.spec import Flags, Program, Snapshot

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Callable
 
+from launcher.base.paths import is_below
 from launcher.base.tool_cache import is_built, note_use
 from launcher.runs.spec import Mount, RunSpec
 
@@ -52,7 +53,7 @@ def in_checkout(spec: RunSpec, folder: str) -> RunSpec:
     planned, program, given = spec.source.folder, spec.program, spec.environment
 
     def moved(path: str) -> str:
-        return folder + path[len(planned) :] if f"{path}/".startswith(f"{planned}/") else path
+        return folder + path[len(planned) :] if is_below(path, planned) else path
 
     program = replace(
         program,

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Callable, Optional
 
 from launcher.base.codec import altered
+from launcher.base.paths import is_below
 from launcher.base.problems import some
 from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.outputs import named_outputs
@@ -27,7 +28,7 @@ _MOST_NAMED = 5
 def in_own_folder(spec: RunSpec, run_dir: str, snapshot: Optional[str]) -> RunSpec:
     """The relocated `spec`, working in the run's own folder if it would otherwise work in the snapshot."""
     workdir = spec.program.workdir
-    if not (snapshot and f"{workdir}/".startswith(f"{snapshot}/")):
+    if not (snapshot and is_below(workdir, snapshot)):
         return spec
     return altered(spec, program=altered(spec.program, workdir=f"{run_dir}/{WORKING_FOLDER}{workdir[len(snapshot) :]}"))
 

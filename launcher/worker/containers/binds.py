@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Optional
 
+from launcher.base.paths import is_below
 from launcher.runs.spec import Mount, RunSpec
 
 
@@ -25,7 +26,7 @@ def binds(spec: RunSpec, run_dir: str, snapshot: Optional[str], read_only: list[
 
 
 def _covering_mount(mounts: dict[str, Mount], path: str) -> Optional[Mount]:
-    above = [target for target in mounts if f"{path}/".startswith(f"{target.rstrip('/')}/")]
+    above = [target for target in mounts if is_below(path, target)]
     return mounts[max(above, key=len)] if above else None
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Optional
 
 from launcher.base.frozen import dataclass
+from launcher.base.paths import is_below
 from launcher.base.problems import Problem, Refused
 from launcher.base.secrets import masked
 from launcher.runs.folder import RECORDS, Launch, RunFolder
@@ -67,7 +68,7 @@ def snapshot_of(shell: Shell) -> Optional[str]:
 def in_scratch(spec: RunSpec, shell: Shell) -> RunSpec:
     """The spec for one node, with nothing left by which a job could find the run's files or its tracker run."""
     reporting, scratch = spec.reporting, shell.scratch
-    if reporting.checkpoints and not f"{checkpoint_dir(spec, scratch)}/".startswith(f"{scratch.path}/"):
+    if reporting.checkpoints and not is_below(checkpoint_dir(spec, scratch), scratch.path):
         reporting = replace(reporting, checkpoints=replace(reporting.checkpoints, dir="checkpoints"))
     return replace(
         spec,
