@@ -1,7 +1,8 @@
 """What an executor does at submission, and inside a scheduler's job. Its face at planning is in requests.py."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Callable, Optional, Protocol
@@ -103,34 +104,45 @@ def share(limit: Optional[int], sizes: list[int]) -> list[Optional[int]]:
 
 
 class Executor(Protocol):
-    """These are called on the machine that holds the results folder. The tasks of one call share that folder."""
+    """These are called on the machine that holds the results folder. The tasks of one call share that folder.
 
-    name: str
+    An executor derives from this. The defaults are those of one with no queue limit, no packs and nothing to add.
+    """
+
     traits: Traits
 
-    def terms(self, spec: RunSpec) -> Terms: ...
+    def terms(self, spec: RunSpec) -> Terms:
+        return Terms()
 
     def warmed_up(self) -> AbstractContextManager[None]:
         """Get ready for a submission that may follow inside the block."""
+        return nullcontext()
 
+    @abstractmethod
     def inspect(self, question: dict[str, str]) -> "Machine":
         """Describe where runs would execute. The question comes from the executor's Requests."""
 
+    @abstractmethod
     def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
         """Whether each run, launched now or not, fits the machine. `machine` is what `inspect` has just said."""
 
+    @abstractmethod
     def render(self, tasks: list[Task]) -> list[Submission]:
         """Writes and starts nothing. Equal tasks give equal submissions."""
 
     def check(self, submissions: list[Submission]) -> CheckResult:
         """Whether they would be taken. A problem's `run` is a member. Writes and starts nothing."""
+        return CheckResult()
 
     def advice(self, specs: list[RunSpec], machine: "Optional[Machine]") -> list[str]:
         """Notes on how these runs, which are about to be launched, could cost or wait less."""
+        return []
 
     def why_not_now(self, submissions: list[Submission]) -> Optional[str]:
         """Why this machine could hand over none of them just now, as when the queue is full."""
+        return None
 
+    @abstractmethod
     def submit(
         self, submissions: list[Submission], tasks: dict[int, Task], sweep: SweepFolder, claim: Claim
     ) -> Iterator[tuple[int, Optional[str]]]:
@@ -141,7 +153,9 @@ class Executor(Protocol):
 
     def send_backlog(self, sweep: SweepFolder, ending: Optional[Attempt]) -> None:
         """Hand over runs that `submit` had to hold back, as far as there is room now."""
+        return None
 
+    @abstractmethod
     def presence(self, results_dir: str, launch: Launch) -> Presence:
         """Whether the launch is still being carried out."""
 
@@ -150,16 +164,21 @@ class Executor(Protocol):
 
         Raises OSError if that cannot be told.
         """
+        return []
 
+    @abstractmethod
     def cancel(self, runs: list[RunStatus]) -> None:
         """Take runs out of the queue, or end them at once. They already bear their cancel marks."""
 
+    @abstractmethod
     def nested(self, spec: RunSpec, placement: "Placement") -> "tuple[RunSpec, Placement]":
         """How a program that is itself a run's job starts `spec` on that run's hardware."""
 
+    @abstractmethod
     def render_shell(self, shell: "Shell", spec: RunSpec) -> str:
         """What `open_shell` would ask for, as a dry run shows it."""
 
+    @abstractmethod
     def open_shell(self, shell: "Shell", spec: RunSpec) -> int:
         """Get one node's share of the run's hardware, and call `worker.shell.session.attend` there.
 

@@ -50,7 +50,7 @@ def started(project, *overrides):
 
 
 def test_it_has_every_method_and_a_hydra_launcher(name):
-    assert all(hasattr(registry.executor(name), method) for method in vars(Executor) if not method.startswith("_"))
+    assert Executor in type(registry.executor(name)).__mro__  # so it could not be made without an abstract method
     assert getattr(importlib.import_module(PLUGIN), name.capitalize()).executor == name
 
 

@@ -6,12 +6,11 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
 from launcher.base import codec, records
-from launcher.executors.interface import CheckResult, Claim, Executor, PackJob, Submission, Task, Terms, Traits
+from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
 from launcher.executors.kubernetes import api, backlog, manifests, stores, submit
 from launcher.executors.kubernetes.submission import JOB, Batch, folder_of, is_wanted, request_of
 from launcher.executors.kubernetes.watch import Poller
@@ -22,27 +21,20 @@ from launcher.runs.sweep import SweepFolder
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
-    from launcher.runs.packs import PackFolder
     from launcher.worker.command.prepare import Placement
     from launcher.worker.shell.request import Shell
 
 _HELD_BACK = "cluster.max_parallel holds back {runs} until others end."
 
 
-class KubernetesExecutor:
-    def __init__(self, name: str) -> None:
-        self.name, self.traits = (
-            name,
-            Traits(is_scheduler=True, runs_images=True, job_noun="Kubernetes Job", held_back=_HELD_BACK),
-        )
+class KubernetesExecutor(Executor):
+    def __init__(self) -> None:
+        self.traits = Traits(is_scheduler=True, runs_images=True, job_noun="Kubernetes Job", held_back=_HELD_BACK)
         self._poller = functools.cache(Poller)
 
     def terms(self, spec: RunSpec) -> Terms:
         request = request_of(spec)
         return Terms(request.python, max_parallel=request.max_parallel or manifests.MOST_PODS)
-
-    def warmed_up(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def inspect(self, question: dict[str, str]) -> "Machine":
         """This pod says nothing of the nodes, and a user is rarely allowed to list them."""
@@ -63,9 +55,6 @@ class KubernetesExecutor:
     def check(self, submissions: list[Submission]) -> CheckResult:
         return submit.try_out(submissions)
 
-    def advice(self, specs: list[RunSpec], machine: "Optional[Machine]") -> list[str]:
-        return []
-
     def why_not_now(self, submissions: list[Submission]) -> Optional[str]:
         why = submit.why_refused(codec.decode(Batch, submissions[0].details), with_pod=False) if submissions else None
         is_powerless = why == api.NO_ACCOUNT or 'User "system:serviceaccount:' in (why or "")
@@ -84,9 +73,6 @@ class KubernetesExecutor:
         return (
             self._poller(owner.job.namespace, results_dir).presence(owner) if owner and owner.job else Presence(False)
         )
-
-    def jobs_of_pack(self, pack: "PackFolder", since: float) -> list[PackJob]:
-        return []
 
     def cancel(self, runs: list[RunStatus]) -> None:
         """Delete the Jobs that have no run left. In any other, a cancelled run's pod finds its mark and leaves."""
@@ -126,4 +112,4 @@ class KubernetesExecutor:
 
 
 def make(name: str) -> Executor:
-    return KubernetesExecutor(name)
+    return KubernetesExecutor()

@@ -8,26 +8,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
 from launcher.base.problems import Problem
-from launcher.executors.interface import CheckResult, Claim, Executor, PackJob, Submission, Task, Terms, Traits
+from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Traits
 from launcher.executors.pool import queue
-from launcher.runs.folder import Attempt, Launch
+from launcher.runs.folder import Launch
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
 from launcher.runs.sweep import SweepFolder
 
 if TYPE_CHECKING:
     from launcher.hardware.facts import Machine
-    from launcher.runs.packs import PackFolder
     from launcher.worker.command.prepare import Placement
     from launcher.worker.shell.request import Shell
 
 
-class PoolExecutor:
+class PoolExecutor(Executor):
     def __init__(self, name: str) -> None:
-        self.name, self.traits = name, Traits(is_serial=name == "local", shares_gpus=name == "pool")
-
-    def terms(self, spec: RunSpec) -> Terms:
-        return Terms()
+        self.traits = Traits(is_serial=name == "local", shares_gpus=name == "pool")
 
     def warmed_up(self) -> AbstractContextManager[None]:
         return queue.spare_dispatcher()
@@ -52,9 +48,6 @@ class PoolExecutor:
     def render(self, tasks: list[Task]) -> list[Submission]:
         return [Submission(tuple(range(len(tasks))))]
 
-    def check(self, submissions: list[Submission]) -> CheckResult:
-        return CheckResult()  # a dispatcher takes whatever fits
-
     def submit(
         self, submissions: list[Submission], tasks: dict[int, Task], sweep: SweepFolder, claim: Claim
     ) -> Iterator[tuple[int, Optional[str]]]:
@@ -65,20 +58,8 @@ class PoolExecutor:
                 if claim(member, dispatcher.owner):
                     yield member, None
 
-    def advice(self, specs: list[RunSpec], machine: "Optional[Machine]") -> list[str]:
-        return []
-
-    def why_not_now(self, submissions: list[Submission]) -> Optional[str]:
-        return None
-
-    def send_backlog(self, sweep: SweepFolder, ending: Optional[Attempt]) -> None:
-        """There is none: a dispatcher's queue has no limit."""
-
     def presence(self, results_dir: str, launch: Launch) -> Presence:
         return queue.presence(launch.owner) if launch.owner else Presence(False)
-
-    def jobs_of_pack(self, pack: "PackFolder", since: float) -> list[PackJob]:
-        return []
 
     def cancel(self, runs: list[RunStatus]) -> None:
         """The marks are enough: the dispatcher and its workers look for them."""

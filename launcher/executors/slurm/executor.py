@@ -1,12 +1,10 @@
 """The Slurm executor: runs that ask for the same become a job array, or share a pack's allocations."""
 
-import contextlib
 import functools
 import os
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
@@ -31,9 +29,9 @@ if TYPE_CHECKING:
     from launcher.worker.shell.request import Shell
 
 
-class SlurmExecutor:
-    def __init__(self, name: str) -> None:
-        self.name, self.traits = name, Traits(is_scheduler=True, starts_ranks=True, job_noun="Slurm job")
+class SlurmExecutor(Executor):
+    def __init__(self) -> None:
+        self.traits = Traits(is_scheduler=True, starts_ranks=True, job_noun="Slurm job")
         self._poller = functools.cache(queue.Poller)
         if bundle.running_from():  # over ssh, or on a node
             commands.find_as_at_login()
@@ -42,9 +40,6 @@ class SlurmExecutor:
         request = script.request_of(spec)
         paid = price_share(spec, request.pack) if request.pack and _is_packed(spec) else 1.0
         return Terms(request.python, bool(request.setup), request.max_parallel, _is_packed(spec), paid)
-
-    def warmed_up(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def inspect(self, question: dict[str, str]) -> "Machine":
         from launcher.executors.slurm.inspection import inspect
@@ -140,4 +135,4 @@ def _is_packed(spec: RunSpec) -> bool:
 
 
 def make(name: str) -> Executor:
-    return SlurmExecutor(name)
+    return SlurmExecutor()
