@@ -1,38 +1,27 @@
 """The executors `local` and `pool` at planning: the machine's own GPUs answer for what is unset."""
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from launcher.base.frozen import dataclass
 from launcher.config import schema
 from launcher.config.units import size_text
 from launcher.config.values import Tree
-from launcher.executors.requests import NodeGroup, Requests, Target
+from launcher.executors.requests import Requests, Target
 from launcher.hardware.facts import Gpu, Machine
 from launcher.plan.report import Report
 from launcher.plan.sections.resources import build_resources, count_of, least_gpu, refuse_other_keys, usable_gpus
-from launcher.runs.spec import Cluster, Resources, RunSpec, Tunnel
+from launcher.runs.spec import Cluster, Resources
 
 _KEYS = ("devices", "jobs_per_gpu", "slots", "rented")
 
 
 @dataclass(frozen=True)
-class PoolRequests:
+class PoolRequests(Requests):
     name: str
 
     def own_keys(self) -> tuple[str, ...]:
         return _KEYS
-
-    def tunnel(self, section: schema.Cluster, image: str | None) -> None:
-        return None
-
-    def shell_tunnel(self, tunnel: Tunnel, request: Callable[[], str]) -> AbstractContextManager[Tunnel]:
-        return nullcontext(tunnel)
-
-    def question(self, cluster: dict[str, Any]) -> dict[str, str]:
-        return {}
 
     def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
         refuse_other_keys(report, section, "Choose that executor, or remove it.")
@@ -43,16 +32,9 @@ class PoolRequests:
             return None
         return f"pyxis is a part of Slurm, but cluster.executor is {self.name}. Use cluster=slurm, or another runtime."
 
-    def with_time_limit(self, spec: RunSpec, limit_s: float) -> RunSpec:
-        return spec  # only the worker keeps the time
-
-    def node_groups(self, machine: Machine) -> list[NodeGroup]:
-        return []
-
 
 @dataclass(frozen=True)
-class PoolTarget:
-    cluster: Cluster
+class PoolTarget(Target):
     machine: Machine
 
     def with_facts(self, report: Report, hardware: Tree, asked: Tree) -> Tree:
@@ -77,12 +59,6 @@ class PoolTarget:
             cause = f"is {hardware.nodes}, but {self.cluster.executor} runs use one machine."
             report.refuse("hardware.nodes", f"{cause} Use 1, or cluster=slurm.")
         return build_resources(report, hardware, self._gpu_count(hardware.gpus), nodes=1)
-
-    def request(self, report: Report, spec: RunSpec, job: schema.Job) -> RunSpec:
-        return spec
-
-    def named(self, spec: RunSpec) -> RunSpec:
-        return spec
 
     def _gpu_count(self, gpus: Any) -> Any:
         there = len(self.cluster.devices)

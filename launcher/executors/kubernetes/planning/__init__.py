@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
 from launcher.base.frozen import dataclass
 from launcher.config import schema
 from launcher.config.values import Tree
 from launcher.executors.kubernetes.planning import access, account, pod_spec, quotas
 from launcher.executors.kubernetes.stores import with_credentials
-from launcher.executors.requests import NO_FACTS, NodeGroup, Requests, Target
+from launcher.executors.requests import NO_FACTS, Requests, Target
 from launcher.hardware.facts import Machine
 from launcher.plan.report import Report
 from launcher.plan.sections.resources import at_least, build_resources, count_of, refuse_other_keys
@@ -21,7 +20,7 @@ from launcher.runs.spec import Cluster, Kubernetes, Resources, RunSpec, Tunnel
 _KEYS = "context namespace volumes queue priority_class service_account pod max_parallel python"
 
 
-class KubernetesRequests:
+class KubernetesRequests(Requests):
     def own_keys(self) -> list[str]:
         return _KEYS.split()
 
@@ -33,28 +32,15 @@ class KubernetesRequests:
 
         return tunnel_into(tunnel, json.loads(request()))
 
-    def question(self, cluster: dict[str, Any]) -> dict[str, str]:
-        return {}
-
     def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
         refuse_other_keys(report, section, "Remove it; cluster.pod takes any setting of a pod.")
         at_least(report, "cluster.max_parallel", section.max_parallel, 1)
-        return KubernetesTarget(section, Cluster(section.executor))
-
-    def runtime_objection(self, runtime: str) -> str | None:
-        return None
-
-    def with_time_limit(self, spec: RunSpec, limit_s: float) -> RunSpec:
-        return spec  # only the worker keeps the time
-
-    def node_groups(self, machine: Machine) -> list[NodeGroup]:
-        return []
+        return KubernetesTarget(Cluster(section.executor), section)
 
 
 @dataclass(frozen=True)
-class KubernetesTarget:
+class KubernetesTarget(Target):
     section: schema.Cluster
-    cluster: Cluster
 
     def with_facts(self, report: Report, hardware: Tree, asked: Tree) -> Tree:
         filled, gpus = {**NO_FACTS, **hardware}, asked.get("gpus", "auto")
@@ -100,9 +86,6 @@ class KubernetesTarget:
             if is_needed and right in namespace.denied:
                 report.refuse(key, f"needs the right to {right} in {namespace.name}. Ask for the edit role.")
         return replace(spec, kubernetes=request)
-
-    def named(self, spec: RunSpec) -> RunSpec:
-        return spec
 
 
 def make(name: str) -> Requests:

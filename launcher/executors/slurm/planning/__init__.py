@@ -1,8 +1,6 @@
 """The Slurm executor at planning."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +12,7 @@ from launcher.executors.slurm.site.facts import SlurmFacts
 from launcher.hardware.facts import Machine
 from launcher.plan.report import Report
 from launcher.plan.sections.resources import refuse_other_keys
-from launcher.runs.spec import RunSpec, Tunnel
+from launcher.runs.spec import RunSpec
 
 _KEYS = (
     "account partition qos job_name_prefix timeouts max_parallel sbatch srun_args setup python pack jobs_per_gpu slots"
@@ -22,15 +20,9 @@ _KEYS = (
 _ROUTING_FLAGS = ("clusters", "account", "qos", "constraint", "reservation")
 
 
-class SlurmRequests:
+class SlurmRequests(Requests):
     def own_keys(self) -> list[str]:
         return _KEYS.split()
-
-    def tunnel(self, section: schema.Cluster, image: str | None) -> None:
-        return None
-
-    def shell_tunnel(self, tunnel: Tunnel, request: Callable[[], str]) -> AbstractContextManager[Tunnel]:
-        return nullcontext(tunnel)
 
     def question(self, cluster: dict[str, Any]) -> dict[str, str]:
         """Those sbatch flags that decide where a job goes, and which limits it meets."""
@@ -42,9 +34,6 @@ class SlurmRequests:
         target = request.build_target(report, section, _facts(machine), machine.home, project)
         refuse_other_keys(report, section, "Slurm places runs by hardware.*; remove it.")
         return target
-
-    def runtime_objection(self, runtime: str) -> str | None:
-        return None
 
     def with_time_limit(self, spec: RunSpec, limit_s: float) -> RunSpec:
         assert spec.slurm

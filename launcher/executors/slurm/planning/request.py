@@ -14,7 +14,7 @@ from launcher.base.secrets import secret_values
 from launcher.config import schema
 from launcher.config.units import duration_text, size_text
 from launcher.config.values import Tree, as_text
-from launcher.executors.requests import NO_FACTS
+from launcher.executors.requests import NO_FACTS, Target
 from launcher.executors.slurm.planning import partitions, sbatch
 from launcher.executors.slurm.planning.node_share import with_share
 from launcher.executors.slurm.planning.pack import build_pack, can_be_packed, read_cluster
@@ -26,7 +26,7 @@ from launcher.plan.report import Report
 from launcher.plan.sections.resources import at_least, build_resources, count_of
 from launcher.plan.sections.supervision import default_grace
 from launcher.runs.needs import Need
-from launcher.runs.spec import Cluster, Limits, Resources, RunSpec, Slurm
+from launcher.runs.spec import Limits, Resources, RunSpec, Slurm
 
 _SPARE_S = 5  # between the end of the grace and Slurm's limit, to record how the attempt ended
 _IF_ALONE = ("job.max_runtime is not set", "A run asks for")  # notes that do not hold for a packed run
@@ -40,11 +40,10 @@ _OWN_SRUN_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class SlurmTarget:
+class SlurmTarget(Target):
     """A cluster section read against the live cluster."""
 
     section: schema.Cluster
-    cluster: Cluster
     facts: SlurmFacts
     partitions: tuple[Partition, ...]
     is_chosen: bool  # False where the site chooses, among all of them
@@ -177,7 +176,7 @@ def build_target(report: Report, cluster: schema.Cluster, facts: SlurmFacts, hom
     is_chosen = bool(partitions.chosen_names(cluster, facts))
     chosen = partitions.choose(report, cluster, facts)
     refuse_secrets(report, secret_values(os.environ), {"cluster": {"setup": cluster.setup, "sbatch": cluster.sbatch}})
-    return SlurmTarget(cluster, read_cluster(report, cluster, flags), facts, chosen, is_chosen, slurm)
+    return SlurmTarget(read_cluster(report, cluster, flags), cluster, facts, chosen, is_chosen, slurm)
 
 
 def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
