@@ -38,10 +38,10 @@ class ThisJob:
         self.job_id = own_job_id()
         sent = records.read(f"{submission}/{SENT}", Sent) if "SLURM_RESTART_COUNT" in env else None
         self.index = sent.index_of(self.job_id) if sent else int(env.get("SLURM_ARRAY_TASK_ID", 0))
-        self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
+        self._restarts = restart_count()
         self._reason: Optional[str] = None
         self._grace_end: Optional[str] = None
-        self._errand = Errand(self._line)
+        self._errand = Errand(lambda: show_job(self.job_id, _TRIES))
         self._end, self.seconds_used = math.inf, 0
         self._poll_s = self._next_poll = math.inf
         self._signalled_at: dict[int, float] = {}
@@ -85,7 +85,7 @@ class ThisJob:
             self._errand.send()
             self._next_poll = now + self._poll_s
         fields = parse_fields(self._errand.answer(_PATIENCE_S if final else 0.0) or "")
-        self._reason = stop_reason(fields, self._restarts, self._grace_end) or self._reason
+        self._reason = self._reason_in(fields) or self._reason
         if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
             self._grace_end = fields.get("EndTime")
         if self._reason or not self._signalled_at:
@@ -99,13 +99,10 @@ class ThisJob:
 
     def reason_now(self) -> Optional[str]:
         """Why Slurm wants the job to stop, asked by this very process. None also if Slurm is slow to answer."""
-        with contextlib.suppress(SlurmError):
-            line = commands.run(["scontrol", "--oneliner", "show", "job", self.job_id], timeout_s=_PATIENCE_S)
-            return stop_reason(parse_fields(line), self._restarts, self._grace_end)
-        return None
+        return self._reason_in(self._show(timeout_s=_PATIENCE_S))
 
     def is_cancelled(self) -> bool:
-        return stop_reason(self._show(), self._restarts, self._grace_end) == State.CANCELLED
+        return self._reason_in(self._show()) == State.CANCELLED
 
     def keep_place(self, results_dir: str, command: str) -> None:
         from launcher.executors.slurm.stages import keep_place
@@ -117,8 +114,7 @@ class ThisJob:
         fields = self._show(_TRIES)
         if not fields:
             raise SlurmError("Slurm does not answer, and a requeue could revive a cancelled job")
-        cancelled = stop_reason(fields, self._restarts, self._grace_end) == State.CANCELLED
-        if cancelled or _was_requeued(fields, self._restarts):
+        if self._reason_in(fields) == State.CANCELLED or _was_requeued(fields, self._restarts):
             return
         try:
             commands.run(["scontrol", "requeue", self.job_id])
@@ -136,16 +132,20 @@ class ThisJob:
             with contextlib.suppress(SlurmError):
                 commands.run(["scancel", self.job_id])
 
-    def _show(self, tries: int = 1) -> dict[str, str]:
-        """The job's fields as scontrol shows them; empty if Slurm does not answer."""
-        return parse_fields(self._line(tries))
+    def _show(self, tries: int = 1, timeout_s: float = commands.TIMEOUT_S) -> dict[str, str]:
+        return parse_fields(show_job(self.job_id, tries, timeout_s))
 
-    def _line(self, tries: int = _TRIES) -> str:
-        for attempt in range(tries):
-            time.sleep(attempt)
-            with contextlib.suppress(SlurmError):
-                return commands.run(["scontrol", "--oneliner", "show", "job", self.job_id])
-        return ""
+    def _reason_in(self, fields: dict[str, str]) -> Optional[str]:
+        return stop_reason(fields, self._restarts, self._grace_end)
+
+
+def show_job(job_id: str, tries: int, timeout_s: float = commands.TIMEOUT_S) -> str:
+    """The line of a job's fields, as scontrol shows it; empty if Slurm does not answer."""
+    for pause_s in range(tries):
+        time.sleep(pause_s)
+        with contextlib.suppress(SlurmError):
+            return commands.run(["scontrol", "--oneliner", "show", "job", job_id], timeout_s=timeout_s)
+    return ""
 
 
 def own_job_id() -> str:
@@ -155,11 +155,19 @@ def own_job_id() -> str:
     return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if is_array else env.get("SLURM_JOB_ID", "")
 
 
+def restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def cpus_on_node() -> Optional[int]:
+    return int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None
+
+
 def on_this_node(spec: RunSpec) -> Placement:
     """The GPUs and CPUs that Slurm has given us here."""
     gpus = find_gpus(os.environ)[1] if spec.resources.gpus else ()
-    threads = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None
-    return in_this_step(Placement(tuple(gpu.id for gpu in gpus), gpus[0].name if gpus else None, threads=threads))
+    devices, name = tuple(gpu.id for gpu in gpus), gpus[0].name if gpus else None
+    return in_this_step(Placement(devices, name, threads=cpus_on_node()))
 
 
 def in_this_step(placement: Placement) -> Placement:

@@ -15,7 +15,7 @@ from typing import Optional
 from launcher.base import records
 from launcher.base.locks import turn
 from launcher.executors.slurm import commands, queue, submit
-from launcher.executors.slurm.allocation import own_job_id
+from launcher.executors.slurm.allocation import own_job_id, restart_count
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.submission import BACKLOG, SENT, TASKS, Array, Sent, backlog_of, folder_of
 from launcher.runs.folder import Attempt, RunFolder
@@ -51,7 +51,7 @@ def send(sweep: SweepFolder, ending: Optional[Attempt]) -> None:
         if active[mine].state != "RUNNING" or any(job.state == "PENDING" for job in others.values()):
             return
         own, before_hand_over = arrays[mine[0]], arrays[mine[0]].sent
-        if not own.hand_over(active[mine].id) and int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= _MOST_RESTARTS:
+        if not own.hand_over(active[mine].id) and restart_count() >= _MOST_RESTARTS:
             return
         try:
             commands.run(["scontrol", "requeue", active[mine].id])

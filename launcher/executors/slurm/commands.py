@@ -10,7 +10,7 @@ from typing import Optional
 
 from launcher.executors.slurm.site.facts import parse_config
 
-_TIMEOUT_S = 120
+TIMEOUT_S = 120
 _OPTION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_", "SCONTROL_", "SALLOC_", "SINFO_")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _NEVER_PASSED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_CLUSTERS", "SBATCH_ERROR", "LAUNCHER_WORKER")
@@ -67,7 +67,7 @@ def run(
     stdin: str = "",
     flags: Iterable[str] = (),
     cluster: Optional[str] = None,
-    timeout_s: float = _TIMEOUT_S,
+    timeout_s: float = TIMEOUT_S,
 ) -> str:
     """Run one of Slurm's commands, and return its output."""
     env = environment(before_setup if command[0] == "sbatch" and before_setup else os.environ, flags)

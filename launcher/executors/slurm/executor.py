@@ -12,7 +12,7 @@ from launcher.base import records
 from launcher.base.problems import Problem
 from launcher.executors.interface import CheckResult, Claim, Executor, PackJob, Submission, Task, Terms, Traits
 from launcher.executors.slurm import backlog, commands, queue, script, setup, submit
-from launcher.executors.slurm.allocation import spreading
+from launcher.executors.slurm.allocation import cpus_on_node, spreading
 from launcher.executors.slurm.pack import submit as packing
 from launcher.executors.slurm.pack.sizes import price_share
 from launcher.executors.slurm.submission import TASKS
@@ -116,8 +116,7 @@ class SlurmExecutor(Executor):
 
     def nested(self, spec: RunSpec, placement: "Placement") -> "tuple[RunSpec, Placement]":
         spec = setup.after_setup(spec)
-        cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or None
-        return replace(spec, resources=replace(spec.resources, cpus=cpus)), spreading(spec, placement)
+        return replace(spec, resources=replace(spec.resources, cpus=cpus_on_node())), spreading(spec, placement)
 
     def render_shell(self, shell: "Shell", spec: RunSpec) -> str:
         from launcher.executors.slurm.shell import srun_command

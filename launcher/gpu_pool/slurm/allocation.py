@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from launcher.executors.pool.leases import Leases
 from launcher.executors.pool.placement import Placer
 from launcher.executors.slurm import commands
-from launcher.executors.slurm.allocation import own_job_id, stop_reason
+from launcher.executors.slurm.allocation import cpus_on_node, own_job_id, restart_count, show_job, stop_reason
 from launcher.executors.slurm.site.facts import parse_fields
 from launcher.executors.slurm.site.limits import parse_time
 from launcher.gpu_pool.live_job import Ending, Job
@@ -48,7 +48,7 @@ def serve(jobs: JobList, settings: Settings) -> None:
 class _Allocation:
     def __init__(self, jobs: JobList, settings: Settings, leases: Leases) -> None:
         self._jobs, self._settings, self._id = jobs, settings, own_job_id()
-        self._restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._restarts = restart_count()
         self._caught: set[int] = set()
         for each in (signal.SIGTERM, signal.SIGURG):
             signal.signal(each, lambda number, _: self._caught.add(number))
@@ -57,10 +57,9 @@ class _Allocation:
             raise SystemExit(
                 f"a job needs {settings.gpus_per_job} GPUs, but {os.uname().nodename} shows {len(devices)}"
             )
-        cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or usable_cpus()
         cluster = Cluster("pool", devices, settings.jobs_per_gpu, settings.slots)
         self._demand = Demand(Resources(gpus=settings.gpus_per_job), cluster)
-        self._placer = Placer(leases, cpus, owns_gpus=True)
+        self._placer = Placer(leases, cpus_on_node() or usable_cpus(), owns_gpus=True)
         fields = self._show()
         limit_s = parse_time(fields["TimeLimit"]) if fields else 60 * settings.parameters["timeout_min"]
         left_s = (limit_s or math.inf) - (parse_time(fields.get("RunTime", "")) or 0)
@@ -149,8 +148,4 @@ class _Allocation:
 
     def _show(self) -> dict[str, str]:
         """This job's fields; empty if Slurm does not answer."""
-        for pause_s in range(3):
-            time.sleep(pause_s)
-            with contextlib.suppress(commands.SlurmError):
-                return parse_fields(commands.run(["scontrol", "--oneliner", "show", "job", self._id], timeout_s=20))
-        return {}
+        return parse_fields(show_job(self._id, tries=3, timeout_s=20))

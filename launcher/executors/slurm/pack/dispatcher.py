@@ -20,7 +20,7 @@ from launcher.executors.pool.leases import Leases
 from launcher.executors.pool.placement import Placer
 from launcher.executors.pool.workers import Run, Workers
 from launcher.executors.slurm import setup
-from launcher.executors.slurm.allocation import ThisJob
+from launcher.executors.slurm.allocation import ThisJob, cpus_on_node, restart_count
 from launcher.executors.slurm.pack import memory
 from launcher.executors.slurm.pack.meter import Meter
 from launcher.executors.slurm.pack.sizes import share_of
@@ -54,7 +54,7 @@ class _Allocation:
         self._job.watch_for_preemption(packed.request.silent_grace_s)
         self._signals = Signals(*STOP_SIGNALS)
         self._devices = tuple(gpu.id for gpu in find_gpus(os.environ)[1]) if packed.pack.gpus else ()
-        cpus = packed.pack.cpus or int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or usable_cpus()
+        cpus = packed.pack.cpus or cpus_on_node() or usable_cpus()
         bytes_ = packed.pack.memory_bytes or usable_memory()
         self._pack = replace(packed.pack, gpus=len(self._devices), cpus=cpus, memory_bytes=bytes_)
         self._placer = Placer(Leases(leases), cpus, bytes_, owns_gpus=True)
@@ -63,7 +63,7 @@ class _Allocation:
         self._endings = Endings(advance, f"{folder.path}/{self._id}.log")
         price, began = packed.price_per_hour, time.time() - self._job.seconds_used
         first = Slice(self._id, os.uname().nodename, began, began, self._pack.gpus)
-        name = f"{self._id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+        name = f"{self._id}.{restart_count()}"
         self._meter = Meter(folder, name, replace(first, hourly=price and price * max(1, first.gpus)))
         self._taken: dict[str, _Taken] = {}  # by the run's folder
         self._listed: list[str] = []  # the entries as last seen
