@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from typing import Optional
+from typing import Callable, Optional
 
 from launcher.base import process, records
 from launcher.base.frozen import dataclass
@@ -13,7 +13,7 @@ from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.reasons import in_words
 from launcher.executors.slurm.submission import SENT, Sent, backlog_of, folder_of, sent_to_pack, token_in
 from launcher.runs import states
-from launcher.runs.folder import Launch
+from launcher.runs.folder import Launch, SlurmTask
 from launcher.runs.packs import PackFolder
 from launcher.runs.states import State
 from launcher.runs.status import Presence
@@ -97,6 +97,7 @@ class Poller:
         self._error: Optional[str] = None
         self._asked = -math.inf
         self._pause = _FIRST_PAUSE_S / 1.5
+        # By the path of a Sent and its submitter: since when the submission is known to be over, and how it went.
         self._settled: dict[tuple[str, process.Process], tuple[float, Optional[Sent]]] = {}
 
     def presence(self, results_dir: str, launch: Launch) -> Presence:
@@ -104,33 +105,26 @@ class Poller:
         owner, task = launch.owner, launch.owner.slurm
         sweep, folder = SweepFolder(results_dir, launch.sweep or ""), folder_of(results_dir, task.token)
         path = sent_to_pack(sweep, owner.pack) if owner.pack else f"{folder}/{SENT}"
-        since, sent = self._settled.get((path, owner.process), (0.0, None))
-        if (path, owner.process) not in self._settled or (
-            sent and sent.unsent and time.monotonic() > since + self._pause
-        ):
+        key = path, owner.process
+        since, sent = self._settled.get(key, (0.0, None))
+        if key not in self._settled or (sent and sent.unsent and time.monotonic() > since + self._pause):
             submitting = process.is_alive(owner.process, owner.heartbeat)
             is_over = os.path.exists(path)  # even if it is damaged: squeue knows the jobs
             sent = records.read(path, Sent) if is_over else None
             if not is_over and submitting is not False:
                 return Presence(submitting, "being submitted")
             long_ago = sent and not sent.unsent and sent.at < time.time() - _CLOCK_SKEW_S
-            self._settled[path, owner.process] = -math.inf if long_ago else time.monotonic(), sent
-        since, sent = self._settled[path, owner.process]
+            since = -math.inf if long_ago else time.monotonic()
+            self._settled[key] = since, sent
         if owner.pack:
             return self._in_pack(PackFolder(results_dir, owner.pack), since, sent)
-        job = self._job_of(task.token, task.index, sent)
-        if time.monotonic() > self._asked + self._pause or (self._asked < since and not (job and job.active)):
-            self._ask()
-        if not (self._job_of(task.token, task.index, sent) or self._error):
-            self._look_further()
-        job = self._job_of(task.token, task.index, sent)
+        job = next(iter(self._current(since, lambda: self._jobs_of_task(task, sent))), None)
         job_id = job.id if job else sent.job_ids.get(str(task.index)) if sent else None
         if self._error:
             return Presence(None, f"Slurm cannot be asked: {self._error}", job_id)
         if job and job.active:
             queued = job.state != "RUNNING"
-            why = in_words(job.id, job.state, job.reason, self._sibling) if queued else None
-            return Presence(True, why, job_id, queued)
+            return Presence(True, self._why_waiting(job) if queued else None, job_id, queued)
         if sent and task.index in sent.unsent:
             return Presence(True, self._why_unsent(sweep), queued=True)
         if sent and str(task.index) not in sent.job_ids:
@@ -139,41 +133,30 @@ class Poller:
             return Presence(None, _HIDDEN, job_id)
         return _gone(folder, job, job_id) if job_id else Presence(False, "not submitted: the launcher was stopped")
 
-    def jobs_of_pack(self, token: str, since: float) -> list[Job]:
-        """A pack's allocations. Raises SlurmError. An answer from before `since` is not trusted to say none is left."""
-        is_alive = any(job.active for job in self._by_token.get(token, ()))
-        if time.monotonic() > self._asked + self._pause or (self._asked < since and not is_alive):
-            self._ask()
-        if not (token in self._by_token or self._error):
-            self._look_further()
+    def live_jobs(self, token: str, since: float) -> list[PackJob]:
+        """A pack's live allocations. Raises SlurmError if Slurm cannot be asked, or may hide them from us."""
+        jobs = self._jobs_of_pack(token, since)
         if self._error:
             raise SlurmError(self._error)
-        return self._by_token.get(token, [])
-
-    def live_jobs(self, token: str, since: float) -> list[PackJob]:
-        """As `jobs_of_pack`, but only the live ones. It also raises SlurmError if they may be hidden from us."""
-        jobs = self.jobs_of_pack(token, since)
         if not jobs and self._is_hidden():
             raise SlurmError("Slurm does not show other users' jobs")
         return [
-            PackJob(job.id, job.state == "RUNNING", self._why_not_running(job))
+            PackJob(job.id, job.state == "RUNNING", self._why_waiting(job) or job.state.lower())
             for job in sorted(jobs, key=lambda job: int(job.id))
             if job.active
         ]
 
-    def _why_not_running(self, job: Job) -> str:
-        return in_words(job.id, job.state, job.reason, self._sibling) or job.state.lower()
+    def _why_waiting(self, job: Job) -> Optional[str]:
+        return in_words(job.id, job.state, job.reason, self._sibling)
 
     def _in_pack(self, pack: PackFolder, since: float, sent: Optional[Sent]) -> Presence:
         """A packed run is alive while any allocation is: one that loses it leaves it to the others."""
-        try:
-            jobs = {job.id: job for job in self.jobs_of_pack(pack.token, since)}
-        except SlurmError as error:
-            return Presence(None, f"Slurm cannot be asked: {error}")
+        jobs = {job.id: job for job in self._jobs_of_pack(pack.token, since)}
+        if self._error:
+            return Presence(None, f"Slurm cannot be asked: {self._error}")
         if active := [job for job in jobs.values() if job.active]:
-            first, is_open = active[0], any(job.state == "RUNNING" for job in active)
-            why = "waiting for a slot" if is_open else in_words(first.id, first.state, first.reason, self._sibling)
-            return Presence(True, why, queued=True)
+            is_open = any(job.state == "RUNNING" for job in active)
+            return Presence(True, "waiting for a slot" if is_open else self._why_waiting(active[0]), queued=True)
         if not jobs and self._is_hidden():
             return Presence(None, _HIDDEN)
         if sent and sent.error and not sent.job_ids:
@@ -185,11 +168,25 @@ class Poller:
             return Presence(False, "not submitted: the launcher was stopped")
         return _gone(pack.path, jobs.get(job_ids[-1]), job_ids[-1])
 
-    def _job_of(self, token: str, index: int, sent: Optional[Sent]) -> Optional[Job]:
-        """The task's job, if squeue showed it. A task may have been handed the job of another index."""
-        given = sent.job_ids.get(str(index), "") if sent else ""
-        handed = self._jobs.get((token, int(given.partition("_")[2] or 0)))
-        return self._jobs.get((token, index)) or (handed if handed and handed.id == given else None)
+    def _jobs_of_pack(self, token: str, since: float) -> list[Job]:
+        return self._current(since, lambda: self._by_token.get(token, []))
+
+    def _jobs_of_task(self, task: SlurmTask, sent: Optional[Sent]) -> list[Job]:
+        """The task's one job, if squeue showed it. A task may have been handed the job of another index."""
+        if own := self._jobs.get((task.token, task.index)):
+            return [own]
+        given = sent.job_ids.get(str(task.index), "") if sent else ""
+        handed = self._jobs.get((task.token, int(given.partition("_")[2] or 0)))
+        return [handed] if handed and handed.id == given else []
+
+    def _current(self, since: float, find: Callable[[], list[Job]]) -> list[Job]:
+        """The jobs that `find` picks from squeue's answer. One from before `since` is not trusted to call them gone."""
+        is_doubted = self._asked < since and not any(job.active for job in find())
+        if is_doubted or time.monotonic() > self._asked + self._pause:
+            self._ask()
+        if not (find() or self._error):
+            self._look_further()
+        return find()
 
     def _why_unsent(self, sweep: SweepFolder) -> str:
         if sweep not in self._backlogs:
