@@ -15,7 +15,6 @@ from collections import deque
 from typing import Optional
 
 from launcher.base import process
-from launcher.base.problems import complain
 from launcher.executors.interface import Advance
 from launcher.executors.pool.endings import Endings
 from launcher.executors.pool.placement import Placer
@@ -98,7 +97,8 @@ class _Dispatcher:
     def run(self) -> None:
         while self._workers or self._blocked() or self._inbox.fds:
             readable = self._wait()
-            self._reap(readable)
+            for run in self._endings.settle(self._workers.collect(readable)):
+                self._lanes[needs_only_cpus(run.spec)].put_first(run.folder.path, run.launch.number)
             if self._signals.caught & {signal.SIGTERM, signal.SIGINT}:
                 self._workers.terminate()
                 break
@@ -184,14 +184,6 @@ class _Dispatcher:
             with contextlib.suppress(OSError):
                 settle_lost(folder, run.spec, last)
         return run
-
-    def _reap(self, readable: list[int]) -> None:
-        for run, worker in self._workers.collect(readable):
-            try:
-                if self._endings.settle(run, worker):
-                    self._lanes[needs_only_cpus(run.spec)].put_first(run.folder.path, run.launch.number)
-            except OSError as error:
-                complain(error)  # the run shows as lost once we are gone; the others go on
 
 
 def _is_gone(run: Run) -> bool:

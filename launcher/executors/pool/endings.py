@@ -5,6 +5,7 @@ import time
 from typing import Optional
 
 from launcher.base import records
+from launcher.base.problems import complain
 from launcher.base.process import Process
 from launcher.executors.interface import Advance
 from launcher.executors.pool.workers import Run
@@ -21,8 +22,18 @@ class Endings:
         self._advance, self._log = advance, log
         self._failed_starts: dict[str, int] = {}
 
-    def settle(self, run: Run, worker: Process) -> bool:
-        """Record what the worker could not. Returns whether the run is to have another attempt."""
+    def settle(self, ended: list[tuple[Run, Process]]) -> list[Run]:
+        """Record what these runs' workers could not. Returns the runs that are to have another attempt."""
+        going_on = []
+        for run, worker in ended:
+            try:
+                if self._goes_on(run, worker):
+                    going_on.append(run)
+            except OSError as error:
+                complain(error)  # the run shows as lost once we are gone; the others go on
+        return going_on
+
+    def _goes_on(self, run: Run, worker: Process) -> bool:
         listing = run.folder.look()
         if listing.launch != run.launch.number or _is_replaced(run):
             return False

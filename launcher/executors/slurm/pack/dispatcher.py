@@ -97,12 +97,7 @@ class _Allocation:
 
     def _reap(self, readable: list[int]) -> None:
         """Strike off or give back the runs whose attempts have ended, and advance their stages."""
-        going_on = set()
-        for run, worker in self._workers.collect(readable):
-            try:
-                going_on.update([run.folder.path] * self._endings.settle(run, worker))
-            except OSError as error:
-                complain(error)  # the run shows as lost once we are gone; the others go on
+        going_on = {run.folder.path for run in self._endings.settle(self._workers.collect(readable))}
         for path in self._taken.keys() - {run.folder.path for run, _ in self._workers.running()}:
             taken = self._taken.pop(path)
             with contextlib.suppress(OSError):
