@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
-from typing import Optional
 
 from launcher.base import records
 from launcher.base.frozen import dataclass
@@ -66,7 +65,6 @@ class _Allocation:
         name = f"{self._id}.{restart_count()}"
         self._meter = Meter(folder, name, replace(first, hourly=price and price * max(1, first.gpus)))
         self._taken: dict[str, _Taken] = {}  # by the run's folder
-        self._listed: list[str] = []  # the entries as last seen
         self._list_at = 0.0
         self._too_long: set[str] = set()  # entries that wait for the next slice
         self._too_large: set[str] = set()
@@ -111,20 +109,22 @@ class _Allocation:
 
     def _fill(self) -> None:
         """Start the first runs of the list that fit. Those without GPUs wait apart, as on the pool."""
-        if time.monotonic() > self._list_at:
-            self._listed, self._list_at = self._folder.entries(), time.monotonic() + _LIST_S
-            full: set[bool] = set()
-            for entry in self._listed:
-                if needs_gpus(entry) not in full and entry not in self._too_long and entry not in self._too_large:
-                    try:
-                        full.update([] if self._offer(entry) else [needs_gpus(entry)])
-                    except OSError as error:
-                        complain(error)
-                        self._too_long.add(entry)
-            if self._listed:
-                self._has_tidied = False
-            elif not self._has_tidied:
-                self._tidy()
+        if time.monotonic() <= self._list_at:
+            return
+        listed, self._list_at = self._folder.entries(), time.monotonic() + _LIST_S
+        full: set[bool] = set()  # by `needs_gpus`
+        for entry in listed:
+            if needs_gpus(entry) not in full and entry not in self._too_long and entry not in self._too_large:
+                try:
+                    if not self._offer(entry):
+                        full.add(needs_gpus(entry))
+                except OSError as error:
+                    complain(error)
+                    self._too_long.add(entry)
+        if listed:
+            self._has_tidied = False
+        elif not self._has_tidied:
+            self._tidy()
 
     def _offer(self, entry: str) -> bool:
         """Start the entry's run, or pass it over. Returns False if it has to wait for room."""
@@ -216,7 +216,7 @@ class _Allocation:
 def main(advance: Advance) -> int:
     path = sys.argv[1]
     folder, prepared = PackFolder(results_dir_of(path), os.path.basename(path)), setup.outcome(path)
-    packed: Optional[Packed] = records.read(f"{path}/{TASKS}", Packed)
+    packed = records.read(f"{path}/{TASKS}", Packed)
     if not packed or prepared.failure:  # it takes no run, so a bad node fails none that a sibling can do
         sys.exit(f"launcher: {prepared.failure or f'cannot read {path}/{TASKS}'}")
     own_pack.append(packed)
