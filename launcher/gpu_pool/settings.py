@@ -2,23 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from launcher.base.problems import Problem, Refused, did_you_mean
+from launcher.executors.pool.placement import Demand
 from launcher.hardware.gpus import find_gpus, match_device, visible_devices
 from launcher.runs.spec import Cluster, Resources
 
 _LEAST = {"gpus_per_job": 0, "jobs_per_gpu": 1, "slots": 1}
 _KEYS = ("devices", *_LEAST)
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What each job asks of the pool."""
-
-    resources: Resources
-    cluster: Cluster
 
 
 def read_settings(given: Mapping[str, Any]) -> Demand:

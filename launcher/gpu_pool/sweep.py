@@ -15,10 +15,9 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from launcher.executors.pool.leases import Leases
-from launcher.executors.pool.placement import Placer
+from launcher.executors.pool.placement import Demand, Placer
 from launcher.gpu_pool.app import describe_app, job_config, request
 from launcher.gpu_pool.live_job import Job
-from launcher.gpu_pool.settings import Demand
 from launcher.worker.processes.tree import MARKER
 
 log = logging.getLogger(__name__)

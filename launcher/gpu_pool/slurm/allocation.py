@@ -11,13 +11,12 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from launcher.executors.pool.leases import Leases
-from launcher.executors.pool.placement import Placer
+from launcher.executors.pool.placement import Demand, Placer
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.allocation import cpus_on_node, own_job_id, restart_count, show_job, stop_reason
 from launcher.executors.slurm.site.facts import parse_fields
 from launcher.executors.slurm.site.limits import parse_time
 from launcher.gpu_pool.live_job import Ending, Job
-from launcher.gpu_pool.settings import Demand
 from launcher.gpu_pool.slurm.job_list import JobList
 from launcher.gpu_pool.slurm.settings import Settings
 from launcher.gpu_pool.sweep import running_jobs

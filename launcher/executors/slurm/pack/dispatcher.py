@@ -16,7 +16,7 @@ from launcher.base.problems import complain
 from launcher.executors.interface import Advance
 from launcher.executors.pool.endings import Endings
 from launcher.executors.pool.leases import Leases
-from launcher.executors.pool.placement import Placer
+from launcher.executors.pool.placement import Demand, Placer
 from launcher.executors.pool.workers import Run, Workers
 from launcher.executors.slurm import setup
 from launcher.executors.slurm.allocation import ThisJob, cpus_on_node, restart_count
@@ -137,7 +137,7 @@ class _Allocation:
             self._too_long.add(entry)
             return True
         cluster = replace(run.spec.cluster, executor="pool", devices=self._devices)
-        placed = self._placer.place(replace(run.spec, cluster=cluster)) if self._has_room_for(run) else None
+        placed = self._placer.place(Demand(run.spec.resources, cluster)) if self._has_room_for(run) else None
         self._placer.leases.stop_waiting()
         if not placed and not self._taken:
             self._too_large.add(entry)
