@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -12,8 +11,10 @@ import time
 from launcher.base.process import identify
 from launcher.executors.pool.leases import Lease
 from launcher.worker.processes import tree
+from launcher.worker.processes.signals import Signals
 
 _GRACE_S = 5.0
+_LONGEST_WAIT_S = 3600  # nothing is polled: the job's exit and every signal end the wait
 
 
 def main() -> None:
@@ -21,16 +22,12 @@ def main() -> None:
     lease, me = Lease((), tuple(seats), tuple(gates)), identify(os.getpid())
     lease.sign(me)
     tree.adopt_orphans()
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):  # unlike SIG_IGN, a handler is not inherited
-        signal.signal(number, lambda *_: None)
+    signals = Signals(signal.SIGTERM, signal.SIGINT)  # unlike SIG_IGN, a handler is not inherited
     env = {**os.environ, tree.MARKER: tree.marker(me)}
     job = subprocess.Popen(command, env=env, pass_fds=(*lease.fds, *files), start_new_session=True)
     while job.poll() is None:
         # The app's end of the line closes when it is interrupted or dies.
-        if line in select.select([line, woken], [], [])[0] or set(os.read(woken, 512)) != {signal.SIGCHLD}:
+        if signals.wait(_LONGEST_WAIT_S, [line]) or signals.caught - {signal.SIGCHLD}:
             job.send_signal(signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 job.wait(_GRACE_S)

@@ -4,7 +4,6 @@ A fork costs more than all the rest of a short attempt. So a young worker that h
 left of it, says so over a socket and may be sent the next one, with the descriptors of its lease.
 """
 
-import array
 import contextlib
 import json
 import os
@@ -214,8 +213,7 @@ def _close_queue() -> None:
 
 def _send(channel: socket.socket, order: _Order, fds: tuple[int, ...]) -> None:
     line = f"{codec.dumps(order)}\n".encode()
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-    sent = channel.sendmsg([line], rights)
+    sent = socket.send_fds(channel, [line], fds) if fds else 0
     if sent < len(line):
         channel.sendall(line[sent:])
 
