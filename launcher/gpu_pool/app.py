@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -49,15 +50,13 @@ def _for_one_job(app: App, config: DictConfig) -> App:
     return replace(app, argv=[*app.argv, *written["task"], *settings, *single])
 
 
-def job_config(context: HydraContext, config: DictConfig, overrides: list[str], number: int) -> DictConfig:
-    composed = context.config_loader.load_sweep_config(config, overrides)
-    with open_dict(composed):
-        composed.hydra.job.id = composed.hydra.job.num = number
-    return composed
-
-
-def request(app: App, task: Any, context: HydraContext, config: DictConfig) -> bytes:
+def request(
+    app: App, task: Any, context: HydraContext, sweep: DictConfig, overrides: Sequence[str], number: int
+) -> bytes:
     """A job's request, as two pickles: the second can be read only once the first has been acted on."""
+    config = context.config_loader.load_sweep_config(sweep, list(overrides))
+    with open_dict(config):
+        config.hydra.job.id = config.hydra.job.num = number
     app, state = _for_one_job(app, config), Singleton.get_state()
     if app.runs_again:  # and so makes its own
         task, state = None, {**state, "omegaconf_resolvers": {}}

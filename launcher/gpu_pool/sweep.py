@@ -16,8 +16,8 @@ from omegaconf import DictConfig
 
 from launcher.executors.pool.leases import Leases
 from launcher.executors.pool.placement import Demand, Placer
-from launcher.gpu_pool.app import describe_app, job_config, request
-from launcher.gpu_pool.live_job import Job
+from launcher.gpu_pool.app import describe_app, request
+from launcher.gpu_pool.live_job import Ending, Job
 from launcher.worker.processes.tree import MARKER
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,11 @@ _RETRY_S = 0.2  # others do not tell us when they release a device
 def launch(
     demand: Demand, task: Any, context: HydraContext, config: DictConfig, batch: Sequence[Sequence[str]], first: int
 ) -> list[JobReturn]:
-    setup_globals()
-    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    Path(str(config.hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
+    begin_batch(config)
     pool = f"GPUs {','.join(demand.cluster.devices)}" if demand.resources.gpus else "CPUs"
     log.info(f"Launching {len(batch)} jobs on {pool}")
     app = describe_app(task)
-    waiting = deque(enumerate(map(list, batch), first))
+    waiting = deque(enumerate(batch, first))
     results: dict[int, JobReturn] = {}
     ready, said = b"", None
     with _placer() as placer, running_jobs() as running:
@@ -42,7 +40,7 @@ def launch(
             if waiting:
                 number, overrides = waiting[0]
                 # Composed before a device is taken, while the jobs before it run.
-                ready = ready or request(app, task, context, job_config(context, config, overrides, number))
+                ready = ready or request(app, task, context, config, overrides, number)
                 if placed := placer.place(demand):
                     placement, lease = placed
                     where = f" (GPU {','.join(placement.devices)})" if placement.devices else ""
@@ -56,17 +54,27 @@ def launch(
                     if why != said:
                         log.info(said := why)
             for key, _ in running.select(None if not waiting else _RETRY_S if ready else 0):
-                results[key.data] = _collect(running, key, batch[key.data - first])
+                assert isinstance(key.fileobj, Job)
+                results[key.data] = result_of(key.data, batch[key.data - first], key.fileobj.ending())
+                running.unregister(key.fileobj)
+                key.fileobj.close()
     return [results[number] for number in sorted(results)]
 
 
-def _collect(running: selectors.BaseSelector, key: selectors.SelectorKey, overrides: Sequence[str]) -> JobReturn:
-    assert isinstance(key.fileobj, Job)
-    result = key.fileobj.ending().result(overrides)
-    running.unregister(key.fileobj)
-    key.fileobj.close()
-    if result.status == JobStatus.FAILED:  # a sweeper shows only the first failure, and only at the end
-        log.error(f"\t#{key.data} failed: {result._return_value!r}")
+def begin_batch(config: DictConfig) -> Path:
+    """Set up Hydra's resolvers and logging, and make the sweep's folder, which is returned."""
+    setup_globals()
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    sweep_dir = Path(str(config.hydra.sweep.dir))
+    sweep_dir.mkdir(parents=True, exist_ok=True)
+    return sweep_dir
+
+
+def result_of(number: int, overrides: Sequence[str], ending: Ending) -> JobReturn:
+    """An ended job's result. A failure is logged, since a sweeper shows only the first, and only at the end."""
+    result = ending.result(overrides)
+    if result.status == JobStatus.FAILED:
+        log.error(f"\t#{number} failed: {result._return_value!r}")
     return result
 
 

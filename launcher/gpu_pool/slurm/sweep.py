@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import submitit
-from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
+from hydra.core.utils import JobReturn, filter_overrides
 from hydra.types import HydraContext
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from omegaconf import DictConfig
@@ -18,11 +18,12 @@ from omegaconf import DictConfig
 from launcher.base.problems import Problem, Refused
 from launcher.base.records import read_text
 from launcher.executors.slurm import commands, queue, reasons
-from launcher.gpu_pool.app import describe_app, job_config, request
+from launcher.gpu_pool.app import describe_app, request
 from launcher.gpu_pool.live_job import Ending
 from launcher.gpu_pool.slurm.allocation import serve
 from launcher.gpu_pool.slurm.job_list import JobList
 from launcher.gpu_pool.slurm.settings import Settings
+from launcher.gpu_pool.sweep import begin_batch, result_of
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +37,7 @@ Allocations = dict[str, "submitit.Job[None]"]
 def launch(
     settings: Settings, task: Any, context: HydraContext, config: DictConfig, batch: Sequence[Sequence[str]], first: int
 ) -> list[JobReturn]:
-    setup_globals()
-    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    sweep_dir = Path(str(config.hydra.sweep.dir))
-    sweep_dir.mkdir(parents=True, exist_ok=True)
+    sweep_dir = begin_batch(config)
     if "mode" in config.hydra.sweep:  # as the submitit launcher reads it
         sweep_dir.chmod(int(str(config.hydra.sweep.mode), 8))
     folder = Path(settings.folder or sweep_dir / ".submitit/%j").expanduser().absolute()
@@ -50,14 +48,12 @@ def launch(
     try:
         jobs.create()
         for number, overrides in enumerate(batch, first):
-            jobs.add(number, request(app, task, context, job_config(context, config, list(overrides), number)))
+            jobs.add(number, request(app, task, context, config, overrides, number))
             log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
         _submit(jobs, settings, folder, math.ceil(len(batch) / settings.jobs_at_once), allocations)
         log.info(f"Launching {len(batch)} jobs in Slurm jobs {', '.join(allocations)}, with logs in {jobs.path}/logs")
         for number, ending in _endings(jobs, set(range(first, first + len(batch))), allocations):
-            result = results[number] = ending.result(batch[number - first])
-            if result.status == JobStatus.FAILED:  # a sweeper shows only the first failure, and only at the end
-                log.error(f"\t#{number} failed: {result._return_value!r}")
+            results[number] = result_of(number, batch[number - first], ending)
     finally:
         try:  # once all has ended, those on a node leave by themselves
             _cancel(list(allocations), only_queued=len(results) == len(batch))
