@@ -10,16 +10,7 @@ from typing import Any
 from launcher.base import records
 from launcher.base.locks import turn
 from launcher.executors.kubernetes import api
-from launcher.executors.kubernetes.submission import (
-    HELD,
-    JOB,
-    QUEUE_LABEL,
-    Batch,
-    folder_of,
-    has_ended,
-    is_wanted,
-    of_results,
-)
+from launcher.executors.kubernetes.submission import HELD, QUEUE_LABEL, Batch, has_ended, of_results, read_batch
 from launcher.runs.sweep import SweepFolder
 from launcher.transport.kubectl import ApiError
 
@@ -36,8 +27,8 @@ def send(sweep: SweepFolder) -> None:
     """Resume held Jobs, in order, as far as there is room."""
     with turn(sweep.file("sending")):
         names = dict.fromkeys(records.read_text(sweep.file(_BACKLOG)).split())
-        found = (records.read(f"{folder_of(sweep.results_dir, name)}/{JOB}", Batch) for name in names)
-        wanted = [each for each in found if each and any(is_wanted(sweep.results_dir, task) for task in each.tasks)]
+        found = (read_batch(sweep.results_dir, name) for name in names)
+        wanted = [each for each in found if each and each.is_wanted(sweep.results_dir)]
         jobs = {}
         for namespace in {batch.namespace for batch in wanted}:
             listed = api.request("GET", api.path_of(namespace, "jobs") + of_results(sweep.results_dir))["items"]

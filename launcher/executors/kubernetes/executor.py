@@ -4,17 +4,16 @@ import contextlib
 import functools
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Optional
 
-from launcher.base import codec, records
+from launcher.base import codec
 from launcher.executors.interface import CheckResult, Claim, Executor, Submission, Task, Terms, Traits
 from launcher.executors.kubernetes import api, backlog, manifests, stores, submit
-from launcher.executors.kubernetes.submission import JOB, Batch, folder_of, is_wanted, request_of
+from launcher.executors.kubernetes.submission import Batch, read_batch, request_of
 from launcher.executors.kubernetes.watch import Poller
-from launcher.runs.folder import Attempt, JobIndex, Launch, RunFolder
+from launcher.runs.folder import Attempt, Launch, RunFolder
 from launcher.runs.spec import RunSpec
 from launcher.runs.status import Presence, RunStatus
 from launcher.runs.sweep import SweepFolder
@@ -43,8 +42,7 @@ class KubernetesExecutor(Executor):
         return Machine(os.uname().nodename, os.path.expanduser("~"), cpus=1)
 
     def check_fit(self, specs: list[RunSpec], machine: "Optional[Machine]") -> CheckResult:
-        found = CheckResult()
-        found.problems.extend(stores.problems(specs))
+        found = CheckResult(list(stores.problems(specs)))
         for why in {request_of(spec).why_powerless for spec in specs if spec.origin or spec.early_stop} - {None}:
             found.notes.append(f"As {why}, the sweep advances only while `launcher wait` runs.")
         return found
@@ -69,25 +67,23 @@ class KubernetesExecutor(Executor):
         backlog.send(sweep)
 
     def presence(self, results_dir: str, launch: Launch) -> Presence:
-        owner = launch.owner
-        return (
-            self._poller(owner.job.namespace, results_dir).presence(owner) if owner and owner.job else Presence(False)
-        )
+        if not (launch.owner and launch.owner.job):
+            return Presence(False)
+        return self._poller(launch.owner.job.namespace, results_dir).presence(launch.owner)
 
     def cancel(self, runs: list[RunStatus]) -> None:
         """Delete the Jobs that have no run left. In any other, a cancelled run's pod finds its mark and leaves."""
-        jobs: dict[str, set[JobIndex]] = defaultdict(set)
-        sweeps = set()
+        jobs, sweeps = set(), set()
         for run in runs:
             launch = RunFolder(run.dir).launch(run.launch)
             if launch and launch.owner and launch.owner.job:
                 sweeps.add(SweepFolder(run.results_dir, launch.sweep or ""))
-                jobs[run.results_dir].add(JobIndex(launch.owner.job.namespace, launch.owner.job.name, 0))
-        for results_dir, job in ((folder, job) for folder, found in jobs.items() for job in found):
-            batch = records.read(f"{folder_of(results_dir, job.name)}/{JOB}", Batch)
-            if batch and not any(is_wanted(results_dir, task) for task in batch.tasks):
+                jobs.add((run.results_dir, launch.owner.job.name))
+        for results_dir, name in jobs:
+            batch = read_batch(results_dir, name)
+            if batch and not batch.is_wanted(results_dir):
                 with contextlib.suppress(OSError):  # its pods will find the marks
-                    api.delete(job.namespace, "jobs", job.name)
+                    api.delete(batch.namespace, "jobs", name)
         for sweep in (each for each in sweeps if each.has("backlog")):  # no worker may be left to do it
             with contextlib.suppress(OSError):
                 backlog.send(sweep)

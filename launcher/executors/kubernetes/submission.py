@@ -5,6 +5,7 @@ import os
 from typing import Any, Optional
 from urllib.parse import urlencode
 
+from launcher.base import records
 from launcher.base.frozen import dataclass
 from launcher.runs.folder import RECORDS, RunFolder
 from launcher.runs.spec import Kubernetes, RunSpec
@@ -30,6 +31,13 @@ class Batch:
     manifests: tuple[dict[str, Any], ...]  # the Job, and then what it owns
     variables: tuple[str, ...]  # those that its Secret holds, if they are set
 
+    @property
+    def job(self) -> dict[str, Any]:
+        return self.manifests[0]
+
+    def is_wanted(self, results_dir: str) -> bool:
+        return any(is_wanted(results_dir, task) for task in self.tasks)
+
 
 @dataclass(frozen=True)
 class Sent:
@@ -45,6 +53,10 @@ def request_of(spec: RunSpec) -> Kubernetes:
 
 def folder_of(results_dir: str, name: str) -> str:
     return f"{results_dir}/{RECORDS}/kubernetes/{name}"
+
+
+def read_batch(results_dir: str, name: str) -> Optional[Batch]:
+    return records.read(f"{folder_of(results_dir, name)}/{JOB}", Batch)
 
 
 def is_wanted(results_dir: str, task: Member) -> bool:

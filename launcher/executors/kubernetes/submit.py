@@ -22,24 +22,22 @@ def try_out(submissions: list[Submission]) -> CheckResult:
     found, refusals = CheckResult(), dict[str, Optional[str]]()
     for submission in submissions:
         batch = codec.decode(Batch, submission.details)
-        request = repr(batch.manifests[0]["spec"]["template"]).replace(batch.name, "")
+        request = repr(batch.job["spec"]["template"]).replace(batch.name, "")
         if request not in refusals:
             refusals[request] = why_refused(batch)
         if why := refusals[request]:
             message = f"the server's dry run refuses it: {why}. Check hardware.*, cluster.pod and .priority_class."
             found.problems.extend(Problem("cluster", message, member) for member in submission.members)
-        job = batch.manifests[0]
-        if backlog.is_held(job) and not job["spec"]["template"]["spec"].get("automountServiceAccountToken"):
+        if backlog.is_held(batch.job) and not batch.job["spec"]["template"]["spec"].get("automountServiceAccountToken"):
             found.notes[:] = [f"As {api.NO_ACCOUNT}, runs beyond max_parallel start only while `launcher wait` runs."]
     return found
 
 
 def why_refused(batch: Batch, *, with_pod: bool = True) -> Optional[str]:
     """What the server has against the Job, or against its pod, which the Job's own check leaves to later."""
-    job = batch.manifests[0]
-    pod = {"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]}
+    pod = {"apiVersion": "v1", "kind": "Pod", **batch.job["spec"]["template"]}
     pod["metadata"] = {**pod["metadata"], "name": f"{batch.name}-trial"}
-    for kind, manifest in [("jobs", job), ("pods", pod)][: 1 + with_pod]:
+    for kind, manifest in [("jobs", batch.job), ("pods", pod)] if with_pod else [("jobs", batch.job)]:
         try:
             api.request("POST", f"{api.path_of(batch.namespace, kind)}?dryRun=All&fieldValidation=Strict", manifest)
         except ApiError as error:
@@ -54,7 +52,7 @@ def submit(submissions: list[Submission], sweep: SweepFolder, claim: Claim) -> I
     bundle.install(results_dir)
     me, error, names = process.identify(os.getpid()), None, [batch.name for batch in batches]
     for submission, batch in zip(submissions, batches):
-        is_held = backlog.is_held(batch.manifests[0])
+        is_held = backlog.is_held(batch.job)
         if is_held and not sweep.has("backlog"):
             backlog.note(sweep, names)
         folder, won, sent = folder_of(results_dir, batch.name), [], Sent(time.time(), "the launcher was stopped")
@@ -74,21 +72,20 @@ def submit(submissions: list[Submission], sweep: SweepFolder, claim: Claim) -> I
                 records.write(f"{folder}/{SENT}", sent)
         if not (error or is_held):
             yield from ((submission.members[index], f"{batch.name}_{index}") for index in won)
-    if batches and backlog.is_held(batches[-1].manifests[0]):  # a worker that found nothing held yet has removed it
+    if batches and backlog.is_held(batches[-1].job):  # a worker that found nothing held yet has removed it
         backlog.note(sweep, names)
 
 
 def _create(batch: Batch) -> Optional[str]:
     """Create the Job, and then what goes with it. Returns why that failed."""
     try:
-        job = _create_afresh(batch.namespace, batch.manifests[0])
+        job = _create_afresh(batch.namespace, batch.job)
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": batch.name, "uid": job["metadata"]["uid"]}
         values = {name: os.environ[name] for name in batch.variables if name in os.environ}
         secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": batch.name}, "stringData": values}
-        for manifest in [*[secret] * bool(batch.variables), *batch.manifests[1:]]:
-            _create_afresh(
-                batch.namespace, {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [owner]}}
-            )
+        for manifest in (secret, *batch.manifests[1:]) if batch.variables else batch.manifests[1:]:
+            metadata = {**manifest["metadata"], "ownerReferences": [owner]}
+            _create_afresh(batch.namespace, {**manifest, "metadata": metadata})
     except ApiError as error:
         with contextlib.suppress(ApiError):  # a request that got no answer may have been carried out
             api.delete(batch.namespace, "jobs", batch.name)
