@@ -12,7 +12,7 @@ from launcher.executors.slurm.site.facts import Partition, SlurmFacts
 from launcher.plan.report import Report
 from launcher.plan.sections.resources import count_of, size_of
 from launcher.plan.sections.supervision import duration
-from launcher.runs.spec import Cluster, Limits, Pack, Resources
+from launcher.runs.spec import Cluster, Limits, Pack, Resources, RunSpec
 
 _UNPACKED = "Or run it unpacked, with cluster.pack.allocations=null."
 _KEY_OF = {
@@ -55,12 +55,12 @@ def build_pack(
     given: Tree,
     facts: SlurmFacts,
     candidates: Sequence[Partition],
-    run: tuple[Resources, Limits],
+    spec: RunSpec,
     *,
     is_chosen: bool,
 ) -> Pack:
     """The allocation that holds such runs. What is not set is a whole node, for as long as the site allows."""
-    asked, (need, limits) = section.pack, run
+    asked, need = section.pack, spec.resources
     if need.nodes > 1:
         report.refuse("hardware.nodes", f"is {need.nodes}, but an allocation has one node. Use 1. {_UNPACKED}")
     gpus = count_of(report, "cluster.pack.gpus", asked.gpus, 1) or node_share.all_gpus(candidates, need)
@@ -80,7 +80,7 @@ def build_pack(
         size = node_share.with_share(Report(), size, 1, usable, given, counts_memory=facts.counts_memory)
     else:
         size = node_share.with_whole_node(size, usable, given, counts_memory=facts.counts_memory)
-    _check_run_fits(report, need, limits, size, time_s)
+    _check_run_fits(report, need, spec.limits, size, time_s)
     if asked.gpus and not need.gpus:
         report.notes.append("Runs without GPUs get allocations without any, despite cluster.pack.gpus.")
     names = [each.name for each in usable] if is_chosen else []

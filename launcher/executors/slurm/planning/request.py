@@ -1,11 +1,11 @@
 """A run's request to Slurm, checked against the cluster."""
 
-import dataclasses
 import importlib.util
 import math
 import os
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 from launcher.base.codec import altered
@@ -79,18 +79,14 @@ class SlurmTarget(Target):
         own = Report()
         slurm = self._alone(own, spec, job).slurm
         assert slurm
-        report.add(dataclasses.replace(own, notes=[note for note in own.notes if not note.startswith(_IF_ALONE)]))
-        find = partitions.usable if self.is_chosen else partitions.left_to_site
-        fitting = find(Report(), self.partitions, self.facts, spec.resources, spec.limits.max_runtime_s)
-        pack = build_pack(
-            report, self.section, self.slurm.flags, self.facts, fitting, (spec.resources, spec.limits),
-            is_chosen=self.is_chosen,
-        )  # fmt: skip
+        report.add(replace(own, notes=[note for note in own.notes if not note.startswith(_IF_ALONE)]))
+        fitting = self._usable(Report(), spec.resources, spec.limits.max_runtime_s)
+        pack = build_pack(report, self.section, self.slurm.flags, self.facts, fitting, spec, is_chosen=self.is_chosen)
         limits = spec.limits
         if pack.time_s and not limits.max_runtime_s:
-            limits = dataclasses.replace(limits, grace_s=default_grace(pack.time_s)) if job.grace is None else limits
+            limits = replace(limits, grace_s=default_grace(pack.time_s)) if job.grace is None else limits
             _check_grace(report, limits.grace_s, pack.time_s, is_reported=False)
-        return dataclasses.replace(spec, slurm=dataclasses.replace(slurm, pack=pack), limits=limits)
+        return replace(spec, slurm=replace(slurm, pack=pack), limits=limits)
 
     def _alone(self, report: Report, spec: RunSpec, job: schema.Job) -> RunSpec:
         """Add the request for a job of its own. One without a time limit gets the longest that the site gives."""
@@ -101,17 +97,14 @@ class SlurmTarget(Target):
         if ranks:
             sbatch.note_gpu_binding(report, given)
         checked = _as_slurm_sees(report, given, need, tasks)
-        find = partitions.usable if self.is_chosen else partitions.left_to_site
-        usable = find(report, self.partitions, facts, checked, limits.max_runtime_s)
+        usable = self._usable(report, checked, limits.max_runtime_s)
         if limits.max_runtime_s is None:
-            limits = _with_default_time(report, self, usable, job, limits)
+            limits = self._with_default_time(report, usable, job, limits)
         if limits.max_runtime_s:
             _check_grace(report, limits.grace_s, limits.max_runtime_s, is_reported=job.max_runtime is not None)
         # A run whose partition is not known must suit all that have such nodes.
         sized = with_share(report, checked, tasks, usable or self.partitions, given, counts_memory=facts.counts_memory)
-        need = dataclasses.replace(
-            need, cpus=need.cpus or sized.cpus, memory_bytes=need.memory_bytes or sized.memory_bytes
-        )
+        need = replace(need, cpus=need.cpus or sized.cpus, memory_bytes=need.memory_bytes or sized.memory_bytes)
         names = [partition.name for partition in usable] if self.is_chosen else []
         flags = sbatch.build_flags(self.section, given, names, need, limits.max_runtime_s, tasks)
         follows_setup = bool(self.slurm.setup) and _takes_any_python(job)
@@ -120,13 +113,28 @@ class SlurmTarget(Target):
                 "If cluster.setup activates a Python, that one runs the job. job.python names a fixed one."
             )
         sbatch.check_export(report, flags, spec.environment)
-        slurm = dataclasses.replace(self.slurm, flags=flags, python_follows_setup=follows_setup)
-        return dataclasses.replace(spec, slurm=slurm, limits=limits)
+        slurm = replace(self.slurm, flags=flags, python_follows_setup=follows_setup)
+        return replace(spec, slurm=slurm, limits=limits)
 
     def named(self, spec: RunSpec) -> RunSpec:
         assert spec.slurm
         flags = {"job-name": f"{self.section.job_name_prefix or ''}{spec.name}", **spec.slurm.flags}
         return altered(spec, slurm=altered(spec.slurm, flags=flags))
+
+    def _usable(self, report: Report, need: Resources, time_s: float | None) -> list[Partition]:
+        find = partitions.usable if self.is_chosen else partitions.left_to_site
+        return find(report, self.partitions, self.facts, need, time_s)
+
+    def _with_default_time(self, report: Report, usable: list[Partition], job: schema.Job, limits: Limits) -> Limits:
+        found = partitions.default_time(usable)
+        # Without --time, Slurm gives the most that its limits allow, and the worker asks how much that is.
+        if not found or (self.facts.limits_unknown and not self.section.timeouts):
+            report.notes.append("job.max_runtime is not set, so an attempt gets the time that Slurm gives it.")
+            return limits
+        time_s, whose = found
+        report.notes.append(f"job.max_runtime is not set, so an attempt gets {whose}, {duration_text(time_s)}.")
+        grace_s = default_grace(time_s) if job.grace is None else limits.grace_s
+        return replace(limits, max_runtime_s=float(time_s), grace_s=grace_s)
 
     def _gpu_count(self, gpus: int | str, nodes: int, gpu_type: str | None) -> int:
         if isinstance(gpus, int):
@@ -194,22 +202,6 @@ def _srun_args(report: Report, given: list[str]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _with_default_time(
-    report: Report, target: SlurmTarget, usable: list[Partition], job: schema.Job, limits: Limits
-) -> Limits:
-    found = partitions.default_time(usable)
-    # Without --time, Slurm gives the most that its limits allow, and the worker asks how much that is.
-    if target.facts.limits_unknown and not target.section.timeouts:
-        found = None
-    if not found:
-        report.notes.append("job.max_runtime is not set, so an attempt gets the time that Slurm gives it.")
-        return limits
-    time_s, whose = found
-    report.notes.append(f"job.max_runtime is not set, so an attempt gets {whose}, {duration_text(time_s)}.")
-    grace_s = default_grace(time_s) if job.grace is None else limits.grace_s
-    return dataclasses.replace(limits, max_runtime_s=float(time_s), grace_s=grace_s)
-
-
 def _takes_any_python(job: schema.Job) -> bool:
     """Whether an environment that cluster.setup activates should run the job."""
     is_at_home = (job.module or "").startswith("launcher.jobs.") and importlib.util.find_spec("torch")
@@ -218,10 +210,10 @@ def _takes_any_python(job: schema.Job) -> bool:
 
 def _as_slurm_sees(report: Report, given: Tree, need: Resources, tasks: int) -> Resources:
     if need.cpus:
-        need = dataclasses.replace(need, cpus=math.ceil(need.cpus / tasks) * tasks)
+        need = replace(need, cpus=math.ceil(need.cpus / tasks) * tasks)
     if need.memory_bytes and (flag := next((f for f in given if f.startswith("mem-per-") and given[f]), None)):
         report.notes.append(f"Slurm is asked for --{flag} instead of hardware.memory, {size_text(need.memory_bytes)}.")
-        need = dataclasses.replace(need, memory_bytes=None)
+        need = replace(need, memory_bytes=None)
     if asked := sbatch.gpus_asked(given, need.nodes):
         flag, count, gpu_type = asked
         count *= tasks if flag == "gpus-per-task" else 1
@@ -230,7 +222,7 @@ def _as_slurm_sees(report: Report, given: Tree, need: Resources, tasks: int) -> 
             report.refuse(f"cluster.sbatch.{flag}", f"{cause} Make them agree, or set only hardware.gpus.")
         elif need.gpu_type and need.gpu_type != gpu_type:
             report.refuse(f"cluster.sbatch.{flag}", f"{given[flag]} lacks hardware.gpu_type, {need.gpu_type}. Add it.")
-        need = dataclasses.replace(need, gpu_type=gpu_type)
+        need = replace(need, gpu_type=gpu_type)
     return need
 
 
