@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Optional
 
+from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.site import facts as slurm
 from launcher.executors.slurm.site import limits
 from launcher.executors.slurm.site.facts import Partition, SlurmFacts
@@ -24,10 +25,6 @@ _NODES = ("sinfo", "--all", "--noheader", "--Node", "--format=%R|%N|%c|%m|%G")
 _CONFIG = ("scontrol", "show", "config")
 # These filter or reformat the answers, or make a test job something other than a plain one.
 _UNWANTED = ("SINFO_", "SCONTROL_", "SBATCH_CLUSTERS", "SBATCH_ARRAY", "SBATCH_WAIT", "SBATCH_GPUS", "SBATCH_GRES")
-
-
-class _NoAnswer(Exception):
-    pass
 
 
 def read_slurm(environ: Mapping[str, str], flags: Optional[Mapping[str, str]] = None) -> SlurmFacts:
@@ -48,7 +45,7 @@ def read_slurm(environ: Mapping[str, str], flags: Optional[Mapping[str, str]] = 
             routes = [threads.submit(_route, probe, env) for probe in probes]
             answers = threads.map(lambda command: _ask(command, env), (_PARTITIONS, _NODES, _CONFIG))
             partitions_text, nodes_text, config_text = answers
-    except _NoAnswer as error:
+    except SlurmError as error:
         return SlurmFacts(error=str(error))
     config = slurm.parse_config(config_text)
     shapes = slurm.parse_nodes(nodes_text, _gpu_nodes(nodes_text, env))
@@ -71,7 +68,7 @@ def read_slurm(environ: Mapping[str, str], flags: Optional[Mapping[str, str]] = 
 def _route(flags: Mapping[str, str], env: Mapping[str, str]) -> Optional[str]:
     """The partition that such a job would run in, if Slurm says."""
     options = [f"--{flag}={value}" for flag, value in flags.items()]
-    with contextlib.suppress(_NoAnswer):
+    with contextlib.suppress(SlurmError):
         done = _run(("sbatch", "--test-only", *options, "--wrap=true"), env, _TIMEOUT_S)
         if found := re.search(r" in partition (\S+)", done.stderr + done.stdout):
             return found[1]
@@ -82,7 +79,7 @@ def _gpu_nodes(listing: str, env: Mapping[str, str]) -> str:
     """One GPU node of each kind in full, since sinfo does not say what a node keeps for the system."""
     rows = (line.strip().split("|") for line in listing.splitlines())
     examples = {tuple(row[2:]): row[1] for row in rows if len(row) == 5 and parse_gres(row[4])}
-    with contextlib.suppress(_NoAnswer):
+    with contextlib.suppress(SlurmError):
         if examples:
             return _ask(("scontrol", "--all", "--oneliner", "show", "node", ",".join(examples.values())), env)
     return ""
@@ -97,7 +94,7 @@ def _with_accounting(
         return facts
     try:
         accounting = _read_accounting(facts.cluster or "", flags.get("account") or env.get("SBATCH_ACCOUNT"), env)
-    except (_NoAnswer, KeyError):  # KeyError: a user without a name
+    except (SlurmError, KeyError):  # KeyError: a user without a name
         return replace(facts, limits_unknown=enforced)
     named = flags.get("qos") or env.get("SBATCH_QOS")
 
@@ -135,7 +132,7 @@ def _ask(command: tuple[str, ...], env: Mapping[str, str], timeout_s: float = _T
     done = _run(command, env, timeout_s)
     if done.returncode:
         said = (done.stderr.strip() or done.stdout.strip()).splitlines()
-        raise _NoAnswer(said[-1] if said else f"{command[0]} exited with {done.returncode}")
+        raise SlurmError(said[-1] if said else f"{command[0]} exited with {done.returncode}")
     return done.stdout
 
 
@@ -145,6 +142,6 @@ def _run(command: tuple[str, ...], env: Mapping[str, str], timeout_s: float) -> 
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=timeout_s
         )
     except subprocess.TimeoutExpired:
-        raise _NoAnswer(f"{command[0]} gave no answer in {timeout_s:g} s") from None
+        raise SlurmError(f"{command[0]} gave no answer in {timeout_s:g} s") from None
     except OSError as error:
-        raise _NoAnswer(f"{command[0]}: {error.strerror}") from None
+        raise SlurmError(f"{command[0]}: {error.strerror}") from None
