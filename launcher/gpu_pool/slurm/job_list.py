@@ -8,7 +8,6 @@ logs/N.out, N.err   all that is left once the batch is over
 """
 
 import contextlib
-import os
 import pickle
 import shutil
 from dataclasses import dataclass
@@ -36,10 +35,7 @@ class JobList:
         (self.path / f"waiting/{number}").write_bytes(request)
 
     def numbers(self, place: str) -> list[int]:
-        try:
-            return sorted(int(name) for name in os.listdir(self.path / place) if name.isdecimal())
-        except FileNotFoundError:
-            return []
+        return sorted(int(name) for name in records.listing(f"{self.path}/{place}") if name.isdecimal())
 
     def take(self, number: int, holder: str) -> bytes | None:
         """The job's request, unless another allocation was quicker."""
