@@ -1,6 +1,5 @@
 """The `hydra.launcher.*` keys: hydra-submitit-launcher's, which describe one allocation, and the pool's own."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,6 +9,7 @@ from omegaconf import OmegaConf, ValidationError
 
 from launcher.base.problems import Problem, did_you_mean
 from launcher.gpu_pool.settings import refuse_any
+from launcher.hardware.gres import parse_gres
 
 _LEAST = {
     "allocations": 1, "gpus_per_job": 0, "jobs_per_gpu": 1, "slots": 1,
@@ -89,10 +89,9 @@ def _typed(given: Mapping[str, Any], problems: list[Problem]) -> dict[str, Any]:
 
 def _gpus(flags: Mapping[str, Any]) -> int:
     """The GPUs of an allocation, in whichever way they are asked for."""
-    gres = [each for each in str(flags["gres"]).split(",") if re.match(r"(gres[:/])?gpu(:|$)", each)]
     asked = next(filter(None, (flags.get(name) for name in ("gpus_per_node", "gpus_per_task", "gpus"))), None)
-    counts = (each.rpartition(":")[2] for each in (str(asked).split(",") if asked else gres))
-    return sum(int(count) if count.isdecimal() else 1 for count in counts)
+    gres = ",".join(f"gpu:{each}" for each in str(asked).split(",")) if asked else str(flags["gres"])
+    return sum(parse_gres(gres).values())
 
 
 def _unusable(keys: Mapping[str, Any], flags: Mapping[str, Any], gpus: int, per_job: int) -> Iterator[Problem]:
