@@ -151,7 +151,7 @@ class Versions:
             folder = os.path.dirname(path)
             names = imported_modules(text) - asked.setdefault(folder, set()) if path.endswith(".py") else set()
             asked.setdefault(folder, set()).update(names)
-            above = [f"{root}/{each}" for each in parents(path[len(root) + 1 :])] if is_below(path, root) else []
+            above = [f"{root}/{each}" for each in parents(path[len(root) + 1 :])] if path.startswith(f"{root}/") else []
             others = (name for name in names if name.partition(".")[0] != "launcher")
             found = set(module_files(others, folder, [*(above or [folder]), *roots], self._listed)) - seen
             if path.endswith((".sh", ".bash")):
@@ -170,9 +170,9 @@ def _read(path: str) -> Optional[bytes]:
 
 def _name(path: str, root: str, roots: Sequence[str]) -> str:
     """A file's name, without anything that belongs to this machine."""
-    if is_below(path, root):
+    if path.startswith(f"{root}/"):
         return path[len(root) + 1 :]
-    top = next((top for top in roots if is_below(path, top)), None)
+    top = next((top for top in roots if path.startswith(f"{top}/")), None)
     if top is None:
         top = os.path.dirname(path)
         while os.path.isfile(f"{top}/__init__.py") and top != "/":
