@@ -81,8 +81,7 @@ def params_identity(report: Report, params: Tree, job: schema.Job, exclude: Sequ
         is_there = any(is_within(each, name) for each in known)
         if not is_there and (hint := did_you_mean(name, known)):
             report.refuse("job.identity.exclude", f"the job has no param {name}.{hint}")
-    if exclude:
-        params = _without({"job": {"params": params}}, exclude)["job"].get("params", {})
+    params = _counted(params, exclude)
     later = LATER_PARAMS.get(job.module or "", {})
     if later or (job.pass_params == "flags" and None in params.values()):
         unset = {key for key, value in params.items() if value is None and job.pass_params == "flags"}
@@ -91,10 +90,10 @@ def params_identity(report: Report, params: Tree, job: schema.Job, exclude: Sequ
     return params
 
 
-def as_passed(params: Tree, written: Tree, program: Program) -> Tree:
+def as_passed(params: Tree, written: Tree, program: Program, exclude: Sequence[str]) -> Tree:
     """`params` with each number that reaches the job in a spelling of its own as that text."""
     if program.pass_params == "flags":
-        typed: Tree = _with_versions(params, written)
+        typed: Tree = _with_versions(params, _counted(written, exclude))  # so that the items of lists pair up
         return typed
     for key, text in program.overrides.items() if program.pass_params == "set" else ():
         if isinstance(text, str):
@@ -187,6 +186,10 @@ def read_digest(path: str) -> str:
             digest.update(data)
             data = file.read(SMALL_BYTES)
     return digest.hexdigest()
+
+
+def _counted(params: Tree, exclude: Sequence[str]) -> Tree:
+    return _without({"job": {"params": params}}, exclude)["job"].get("params", {}) if exclude else params
 
 
 def _without(tree: Tree, keys: Iterable[str]) -> Any:

@@ -159,7 +159,8 @@ class Planner:
             found["includes"] = included.digests
         passed = found
         if "params" in found and (scan.has_versions or program.pass_params == "set"):
-            passed = {**found, "params": identity.as_passed(found["params"], section(job, "params"), program)}
+            typed = identity.as_passed(found["params"], section(job, "params"), program, template.exclude)
+            passed = {**found, "params": typed}
         if included.digests or passed is not found:
             digest = identity.hash_of(report, passed)
         return Identified(found, digest, None if earlier == digest else earlier, included.files)

@@ -91,3 +91,12 @@ def test_a_literal_token_gets_a_warning_that_does_not_show_it(project):
         (note,) = project.plan(job, override).notes
         assert note.startswith(override.partition("=")[0]) and token not in note
     assert not project.plan(job, f"job.params.revision={token}", "job.params.sort_key=validation_accuracy").notes
+
+
+def test_an_excluded_item_of_a_list_leaves_the_others_their_spelling(project):
+    job = project.job("identity: {exclude: [x.0]}")
+    first, *others = (
+        project.run(job, f"job.params.x={x}").hash
+        for x in ("[1.10,2,3.10]", "[1.20,2,3.10]", "[1.10,5,3.10]", "[1.10,2,3.1]")
+    )
+    assert [other == first for other in others] == [True, False, False]
