@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 from planning import Project
 
+from launcher.config.hydra.sbatch_flags import gpu_request
 from launcher.executors.slurm.site.facts import Partition, Shape, SlurmFacts
 from launcher.hardware.facts import Machine
 from launcher.runs.spec import Snapshot
@@ -53,6 +54,11 @@ def test_a_full_request(site):
         "cpus-per-task": 8, "mem": "64G", "mail-type": "END", "constraint": "ib", "exclusive": True, "requeue": None,
     }  # fmt: skip
     assert run.identity["gpus"] == 8
+
+
+@pytest.mark.parametrize("flag", ["gpus", "gpus-per-node", "gpus-per-task"])
+def test_each_type_in_a_list_of_gpus_counts(flag):
+    assert gpu_request({flag: "a100:2,v100:1"}) == (flag, {"a100": 2, "v100": 1})
 
 
 def test_gres_stands_in_for_our_flag_only_if_it_names_gpus(site):

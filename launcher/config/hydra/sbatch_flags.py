@@ -47,7 +47,8 @@ def long_flag(name: str) -> str:
 def gpu_request(flags: Tree) -> tuple[str, dict[str, int]] | None:
     """The flag that asks for GPUs, and their number by type."""
     for flag in _GPU_FLAGS:
-        if flags.get(flag) is not None and (gpus := parse_gres(f"{'' if flag == 'gres' else 'gpu:'}{flags[flag]}")):
+        entries = [] if flags.get(flag) is None else str(flags[flag]).split(",")
+        if gpus := parse_gres(",".join(entry if flag == "gres" else f"gpu:{entry}" for entry in entries)):
             return flag, gpus
     return None
 
