@@ -28,7 +28,7 @@ def row(action: argparse.Action) -> str:
 
 
 def section(name: str, parser: argparse.ArgumentParser) -> str:
-    shown = [action for action in parser._actions if action.help != argparse.SUPPRESS]
+    shown = [action for action in parser.arguments if action.help != argparse.SUPPRESS]
     shared = [flag for action in shown for flag in action.option_strings if flag in SHARED[1:]]
     rows = [row(action) for action in shown if not set(action.option_strings) & set(SHARED)]
     also = f" It takes {' and '.join(f'`{flag}`' for flag in shared)}." if shared else ""

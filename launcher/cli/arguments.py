@@ -5,7 +5,7 @@ import importlib
 import keyword
 import os
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from launcher.base.problems import Problem, Refused, did_you_mean
 
@@ -46,10 +46,28 @@ _FLAGS_WITH_VALUES = ("--results-dir", "--config-dir", "-cd", "--cfg", "-c", "--
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser that can list its arguments, which argparse keeps to itself."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        self.arguments: list[argparse.Action] = []
+        self._choices: dict[str, Any] = {}
+        super().__init__(*args, **settings)
+
+    def add_argument(self, *names: str, one_of: str | None = None, **settings: Any) -> argparse.Action:
+        """Add an argument. Those with the same `one_of` exclude each other."""
+        if one_of and one_of not in self._choices:
+            self._choices[one_of] = self.add_mutually_exclusive_group()
+        add = self._choices[one_of].add_argument if one_of else super().add_argument
+        self.arguments.append(add(*names, **settings))
+        return self.arguments[-1]
+
+    def options(self) -> dict[str, argparse.Action]:
+        return {flag: argument for argument in self.arguments for flag in argument.option_strings}
+
     def error(self, message: str) -> NoReturn:
         heading, _, words = message.partition(": ")
         if heading == "unrecognized arguments" and words.startswith("-"):
-            hint = did_you_mean(words.split()[0].partition("=")[0], self._option_string_actions)
+            hint = did_you_mean(words.split()[0].partition("=")[0], self.options())
             message += f".{hint}" if hint else ""
         super().error(message)
 
@@ -87,32 +105,32 @@ def runs_parser(command: str, *, one: bool = False) -> Parser:
     return parser
 
 
-def add_results_dir(parser: argparse.ArgumentParser, about: str = "look only in this results folder") -> None:
+def add_results_dir(parser: Parser, about: str = "look only in this results folder") -> None:
     parser.add_argument("--results-dir", metavar="DIR", help=about)
 
 
-def add_endpoint_url(parser: argparse.ArgumentParser, about: str = "another S3 or Hub server") -> None:
+def add_endpoint_url(parser: Parser, about: str = "another S3 or Hub server") -> None:
     parser.add_argument("--endpoint-url", metavar="URL", help=about)
 
 
-def add_json(parser: argparse._ActionsContainer, what: str = "a JSON list on stdout, one object a run") -> None:
-    parser.add_argument("--json", action="store_true", help=f"print only {what}")
+def add_json(parser: Parser, what: str = "a JSON list on stdout, one object a run", one_of: str | None = None) -> None:
+    parser.add_argument("--json", action="store_true", one_of=one_of, help=f"print only {what}")
 
 
-def add_launch_flags(parser: argparse.ArgumentParser, *, rerun: bool = True) -> None:
+def add_launch_flags(parser: Parser, *, rerun: bool = True) -> None:
     parser.add_argument("--dry-run", action="store_true", help="check and show each run; write and start nothing")
-    following = parser.add_mutually_exclusive_group()
-    following.add_argument("--detach", action="store_true", help="return once the runs are submitted")
-    following.add_argument("--wait", action="store_true", help="follow the runs until they end")
+    parser.add_argument("--detach", action="store_true", one_of="following", help="return once the runs are submitted")
+    parser.add_argument("--wait", action="store_true", one_of="following", help="follow the runs until they end")
     if rerun:
-        afresh = parser.add_mutually_exclusive_group()
-        afresh.add_argument("--rerun", action="store_true", help="start afresh; old runs are set aside, not deleted")
+        parser.add_argument(
+            "--rerun", action="store_true", one_of="afresh", help="start afresh; old runs are set aside, not deleted"
+        )
         about = "start afresh those completed runs whose code differs from today's"
-        afresh.add_argument("--rerun-stale", action="store_true", help=about)
+        parser.add_argument("--rerun-stale", action="store_true", one_of="afresh", help=about)
     add_json(parser)
 
 
-def add_overrides(parser: argparse.ArgumentParser, *, sweeps: bool = True) -> None:
+def add_overrides(parser: Parser, *, sweeps: bool = True) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDES", help="group=option or key=value, as in Hydra")
     if sweeps:
         parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma lists, range() and glob()")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from launcher.base.problems import Problem
-from launcher.cli.arguments import INCOMPLETE, add_json, add_results_dir
+from launcher.cli.arguments import INCOMPLETE, Parser, add_json, add_results_dir
 from launcher.cli.display import text
 from launcher.cli.outcome import output, print_json
 from launcher.control.cleaning import Item
@@ -14,7 +14,7 @@ Act = Callable[[list[Item] | None], list[Item]]  # lists, or removes those that 
 _UNASKED = Problem("--yes", "there is no terminal to ask on, so nothing was removed. Add --yes.")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: Parser) -> None:
     add_results_dir(parser)
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
     parser.add_argument("--dry-run", action="store_true", help="only list what would go")

@@ -1,5 +1,6 @@
 """Describe the running app, so that a fresh interpreter can take up one of its jobs."""
 
+import inspect
 import os
 import re
 import sys
@@ -23,7 +24,7 @@ def describe_app(task: Any) -> App:
     """Work out how a job gets the task function. It is pickled in a notebook or a test, which must not run again."""
     main, name = sys.modules["__main__"], name_of(task)
     path = [os.path.abspath(entry) for entry in sys.path]
-    callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())]
     argv = _without_overrides() if "hydra.main" in callers else sys.argv[:1]
     file = getattr(main, "__file__", "")
     if name and "hydra.main" in callers and os.path.isfile(file):

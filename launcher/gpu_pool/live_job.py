@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing import spawn
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,7 +60,8 @@ class Job:
             sent.write(request)
             sent.seek(0)
             files = [sent.fileno(), self._reply.fileno()]
-            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            spawned = spawn.get_command_line()  # has this interpreter's flags, such as -O and -W
+            flags = spawned[1 : spawned.index("-c")]
             if getattr(sys.__stdout__, "write_through", False):
                 flags.append("-u")
             command = [sys.executable, *flags, "-c", _START.format(_ROOT, "job_process"), *map(str, files)]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from launcher.cli.arguments import COMMANDS, command_module, split_command
@@ -8,7 +10,8 @@ def test_any_flag_with_a_value_may_stand_before_its_command():
     for command in COMMANDS:
         module = command_module(command)
         for parser in [module.make_parser(), *map(module.make_parser, getattr(module, "ACTIONS", ()))]:
-            for flag, option in parser._option_string_actions.items():
+            assert set(re.findall(r"^  (--?[\w-]+)", parser.format_help(), re.MULTILINE)) <= set(parser.options())
+            for flag, option in parser.options().items():
                 if option.nargs != 0:
                     assert split_command([flag, "1", command]) == (command, [flag, "1"])
 

@@ -76,7 +76,7 @@ def make_parser(action: str | None = None) -> Parser:
     return parser
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _add_shared(parser: Parser) -> None:
     add_endpoint_url(parser)
     add_json(parser, "a JSON list on stdout")
 

@@ -1,13 +1,12 @@
 """Tab completion. A query reads only this machine's files, writes none, and imports Hydra only for config keys."""
 
-import argparse
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import COMMANDS, COMPLETION_FLAGS, command_module, launch_parser, split_command
+from launcher.cli.arguments import COMMANDS, COMPLETION_FLAGS, Parser, command_module, launch_parser, split_command
 
 # Each asks the command as it was typed, and falls back to file names where that has nothing to offer.
 _INSTALL = {
@@ -85,7 +84,7 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
     actions: Iterable[str] = getattr(module, "ACTIONS", ())
     action = next((each for each in before if each in actions), None)
     parser = module.make_parser(*filter(None, [action])) if module else launch_parser()
-    options = parser._option_string_actions
+    options = parser.options()
     flag, equals, _ = word.partition("=")
     if equals and flag in options:
         return (f"{flag}={choice}" for choice in options[flag].choices or ())
@@ -98,7 +97,7 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
     if actions and not action:
         return actions
     given, values = _read(parser, [each for each in before if each != action])
-    slots = [each for each in parser._actions if not each.option_strings]
+    slots = [each for each in parser.arguments if not each.option_strings]
     kind = next((each.dest for index, each in enumerate(slots) if index == len(given) or each.nargs == "*"), None)
     if kind in ("run", "other", "runs"):
         return _runs(word, values.get("results_dir", []), experiments=kind == "runs")
@@ -110,14 +109,14 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
     return [*commands, *overrides([each for each in given if "=" in each], word, values.get("config_dir", []))]
 
 
-def _read(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+def _read(parser: Parser, words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     """The positional words and the options' values. The parser itself would refuse an unfinished line."""
     given: list[str] = []
     values: dict[str, list[str]] = {}
     rest = iter(words)
     for word in rest:
         flag, equals, value = word.partition("=")
-        option = parser._option_string_actions.get(flag)
+        option = parser.options().get(flag)
         if option and option.nargs != 0:
             values.setdefault(option.dest, []).append(value if equals else next(rest, ""))
         elif not word.startswith("-"):

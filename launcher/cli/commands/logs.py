@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 def make_parser() -> Parser:
     parser = stores.parser_for("logs", one=True)
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
-    which.add_argument("--attempt", type=int, metavar="N", help="that attempt's log (default: the last)")
-    which.add_argument("--all", action="store_true", help="every attempt's log, in order")
+    parser.add_argument("-f", "--follow", action="store_true", one_of="which", help="keep printing until the run ends")
+    parser.add_argument(
+        "--attempt", type=int, metavar="N", one_of="which", help="that attempt's log (default: the last)"
+    )
+    parser.add_argument("--all", action="store_true", one_of="which", help="every attempt's log, in order")
     return parser
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from launcher.analysis.results import export
 from launcher.base.problems import Problem, Refused
 from launcher.base.records import write_bytes
-from launcher.cli.arguments import add_endpoint_url, add_json, check_page_path, runs_parser
+from launcher.cli.arguments import Parser, add_endpoint_url, add_json, check_page_path, runs_parser
 from launcher.cli.display import text
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def make_parser(action: str = "fit") -> argparse.ArgumentParser:
+def make_parser(action: str = "fit") -> Parser:
     parser = runs_parser("mixture")
     parser.prog = f"launcher mixture {action}"
     parser.usage = "launcher mixture fit (RUNS | --mixtures CSV --losses CSV) [--metric NAME] [options]"
@@ -85,9 +85,10 @@ def make_parser(action: str = "fit") -> argparse.ArgumentParser:
     add("--save", metavar="NAME", help="write the proposal to conf/mixture/NAME.yaml")
     add("--suggest", type=int, metavar="N", help="the next N mixtures worth running, and a command that runs them")
     add("--html", type=os.path.expanduser, metavar="FILE", help="write a page with plots")
-    printed = parser.add_mutually_exclusive_group()
-    printed.add_argument("--predict", metavar="CSV", help="print only index,predicted for these mixtures on stdout")
-    add_json(printed, "one JSON object on stdout")
+    parser.add_argument(
+        "--predict", metavar="CSV", one_of="printed", help="print only index,predicted for these mixtures on stdout"
+    )
+    add_json(parser, "one JSON object on stdout", one_of="printed")
     return parser
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from launcher.analysis import conditions
 from launcher.analysis.results import groups, names, previous, relatives, scores, sources, table, where
 from launcher.base.problems import Problem, Refused
-from launcher.cli.arguments import add_endpoint_url, add_json, check_page_path, runs_parser
+from launcher.cli.arguments import Parser, add_endpoint_url, add_json, check_page_path, runs_parser
 from launcher.cli.display import results_cells, results_output, text
 from launcher.cli.display.results_output import Report
 from launcher.cli.outcome import print_json
@@ -86,7 +86,7 @@ def _words(lists: Sequence[str]) -> list[str]:
     return [word for each in lists for word in conditions.split_commas(each)]
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser() -> Parser:
     parser = runs_parser("results")
     parser.add_argument(
         "--sort", metavar="[-]KEY", help="a metric, score or param; - for highest first (default: objective)"
@@ -107,9 +107,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.epilog = (
         "RUNS may also be a store: a folder, s3://bucket/prefix or hf://owner/repo/path, with or without /NAME."
     )
-    forms = parser.add_mutually_exclusive_group()
-    forms.add_argument("--format", choices=("table", "csv", "json", "md"), default="table")
-    add_json(forms)
+    parser.add_argument("--format", choices=("table", "csv", "json", "md"), default="table", one_of="forms")
+    add_json(parser, one_of="forms")
     return parser
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.problems import Problem
-from launcher.cli.arguments import INCOMPLETE, add_json, add_overrides, command_parser
+from launcher.cli.arguments import INCOMPLETE, Parser, add_json, add_overrides, command_parser
 from launcher.cli.display import text
 from launcher.cli.display.launch_view import Interrupted, show
 from launcher.cli.outcome import finish, output
@@ -173,7 +173,7 @@ def _duration(given: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser() -> Parser:
     parser = command_parser("tune")
     add_overrides(parser)
     about = "where to write the report (default: tuning/JOB)"

@@ -85,7 +85,7 @@ def flags_of(command):
     else:
         module = command_module(command)
         parsers = [module.make_parser(), *map(module.make_parser, getattr(module, "ACTIONS", ()))]
-    return {flag for parser in parsers for flag in parser._option_string_actions}
+    return {flag for parser in parsers for flag in parser.options()}
 
 
 def test_the_commands_and_flags_in_the_text_are_those_that_exist():
