@@ -19,7 +19,6 @@ from launcher.control import query
 from launcher.control.follow import follow
 from launcher.host.decision import Decision
 from launcher.runs import states
-from launcher.runs.states import State
 from launcher.runs.status import RunStatus, as_json
 
 if TYPE_CHECKING:
@@ -134,7 +133,7 @@ def _follow(runs: list[RunStatus], deadline: float | None = None) -> None:
         if os.getppid() != _CALLER:
             sys.exit(1)
         if deadline is not None and time.time() >= deadline:
-            unended = [run for run in runs if run.state in (*states.LIVE, State.UNKNOWN) and not run.elsewhere]
+            unended = [run for run in runs if run.state in states.MAYBE_LIVE and not run.elsewhere]
             if unended:
                 raise _TimedOut(f"{len(unended):,} of {text.count(len(runs), 'run')} did not end in time.")
 

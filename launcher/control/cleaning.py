@@ -95,7 +95,7 @@ def clean(results_dir: str | None, with_store: bool, approved: list[Item] | None
     failed = {item.tunnel for item in items if item.entry.has_failed}
     for tunnel in {place.tunnel for place in chosen} - failed:
         everyone = (run for place in chosen if place.tunnel == tunnel for run in _removable(place))
-        if not any(run.state in (*states.LIVE, State.UNKNOWN) for run in everyone):
+        if not any(run.state in states.MAYBE_LIVE for run in everyone):
             entries = call(tunnel, leftovers.clean_environments, _approved_in(approved, tunnel, ""))
             items += [Item(entry, "", tunnel) for entry in entries]
     return items
@@ -173,7 +173,7 @@ def _ranked(runs: list[Candidate], scorers: dict[str, list[RunStatus]], wish: Wi
         message = f"no completed run of {name} has a finite {metric}, so they cannot be ranked.{hint}"
         raise Refused(Problem("--keep-best", message))
     ranks = {setting_of(one.spec): rank for rank, one in enumerate(best, 1) if one.spec}
-    unsettled = {setting_of(one.spec) for one in runs if one.spec and one.run.state in (*states.LIVE, State.UNKNOWN)}
+    unsettled = {setting_of(one.spec) for one in runs if one.spec and one.run.state in states.MAYBE_LIVE}
     for one in runs:
         run, setting = one.run, one.spec and setting_of(one.spec)
         if not setting:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from launcher.base.grouping import indices_by
 from launcher.base.problems import Problem, Refused, did_you_mean, some
 from launcher.control import places
 from launcher.control.places import Place
@@ -173,10 +174,7 @@ def log_tails(runs: list[RunStatus]) -> list[str]:
 
 
 def by_tunnel(runs: list[RunStatus]) -> dict[Tunnel | None, list[int]]:
-    found = defaultdict(list)
-    for index, run in enumerate(runs):
-        found[run.tunnel].append(index)
-    return found
+    return indices_by(runs, lambda run: run.tunnel)
 
 
 def ids_by_place(runs: Iterable[RunStatus]) -> dict[tuple[Tunnel | None, str], list[str]]:

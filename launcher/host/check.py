@@ -5,9 +5,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import field, replace
-from typing import Callable, Optional, TypeVar
+from typing import Optional
 
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import indices_by
 from launcher.base.problems import Problem, Refused, some
 from launcher.executors import registry
 from launcher.executors.interface import Executor
@@ -26,7 +27,6 @@ from launcher.runs.sweep import Member
 from launcher.worker.command.prepare import missing_variables
 from launcher.worker.command.values import unset_node_variables
 
-K = TypeVar("K")
 _NEEDS_TORCH = ("launcher.jobs.pretrain", "launcher.jobs.evaluate", "launcher.jobs.convert")
 FIT_MIXTURE = "launcher.analysis.mixture.job"
 _SearchPaths = tuple[tuple[str, str], ...]
@@ -84,13 +84,6 @@ def check_batch(asked: BatchToCheck) -> CheckedBatch:
     return found
 
 
-def groups(runs: list[RunSpec], key: Callable[[RunSpec], K]) -> dict[K, list[int]]:
-    found = defaultdict(list)
-    for index, spec in enumerate(runs):
-        found[key(spec)].append(index)
-    return found
-
-
 def _render_and_check(asked: BatchToCheck, executor: Executor, found: CheckedBatch) -> None:
     chosen = [index for index, decision in enumerate(found.decisions) if decision.action in LAUNCHING]
     tasks = as_tasks([(asked.runs[index], found.decisions[index]) for index in chosen], asked.code)
@@ -127,7 +120,7 @@ def _source_problems(runs: list[RunSpec], decisions: list[Decision]) -> Iterator
 
 
 def _results_problems(runs: list[RunSpec]) -> Iterator[Problem]:
-    for (results_dir, name), indices in groups(runs, lambda spec: (spec.results_dir, spec.name)).items():
+    for (results_dir, name), indices in indices_by(runs, lambda spec: (spec.results_dir, spec.name)).items():
         experiment = f"{results_dir}/{name}"
         message = checks.check_results_dir(results_dir, len(indices)) or sharing.closed_to_us(results_dir)
         if not message and not runs[indices[0]].run_name:
@@ -154,7 +147,7 @@ def _need_problems(runs: list[RunSpec], planned: dict[Need, list[int]], executor
             fix += " It is not sent along. Or run the sweep alone, and then `launcher mixture fit` here."
         indices = needs.pop(need)
         needs.update({replace(need, value=name, fix=fix): indices for name in (FIT_MIXTURE, "numpy", "scipy")})
-    for (python, built_in), indices in groups(runs, lambda spec: _torch_user(spec, executor)).items():
+    for (python, built_in), indices in indices_by(runs, lambda spec: _torch_user(spec, executor)).items():
         if python:
             extra = built_in and python == sys.executable
             fix = 'Install the torch extra: pip install ".[torch]" in a clone of launcher.' if extra else ""

@@ -18,7 +18,7 @@ from launcher.host.submit import submit_due
 from launcher.runs.contest import MOVED, Contest, Entrant, Standing, terms_of
 from launcher.runs.folder import HASH_DIGITS, Code, Launch, RunFolder, find_ids
 from launcher.runs.spec import EarlyStop
-from launcher.runs.states import LIVE, PAUSED, State
+from launcher.runs.states import LIVE, MAYBE_LIVE, PAUSED, State
 from launcher.runs.status import RunStatus, read_run, read_status
 from launcher.runs.stop_rule import Course
 from launcher.worker.command.prepare import missing_variables, variables_of
@@ -136,7 +136,7 @@ def _current_standings(contest: Contest, named: set[str]) -> list[Standing]:
             if not (run.launch or is_being_submitted):  # never claimed, or removed since
                 run = replace(run, state=State.CANCELLED)
             is_on_its_way = is_being_submitted and run.launch < entrant.launch and not entrant.has_started
-            is_active = is_on_its_way or (run.state in (*LIVE, State.UNKNOWN) and run.cause != PAUSED)
+            is_active = is_on_its_way or (run.state in MAYBE_LIVE and run.cause != PAUSED)
             has_live = has_live or (is_active and entrant.id not in named)
             is_up_to_date = run.cause == PAUSED and entrant.course.scores and entrant.id not in named
             if not (is_active or is_up_to_date):
@@ -162,7 +162,7 @@ def _brought_up_to_date(contest: Contest, entrant: Entrant, run: RunStatus, laun
         folder, rule, is_completed = RunFolder(run.dir), contest.terms.rule, run.state == State.COMPLETED
         with contextlib.suppress(NoSteps):
             course = course_of(folder, launch.spec(), rule, run.metrics, course, is_completed=is_completed)
-    is_over = run.state not in (*LIVE, State.UNKNOWN)
+    is_over = run.state not in MAYBE_LIVE
     course, has_started = replace(course, is_over=is_over), run.attempt_count > 0
     return replace(entrant, uid=run.uid, launch=run.launch, course=course, has_started=has_started)
 

@@ -81,7 +81,7 @@ def cancel(refs: list[Ref], at_once: bool) -> None:
     # Pending runs first, or they would start on the devices that the others free.
     for run in sorted(runs, key=lambda run: run.state != State.PENDING):
         folder = RunFolder(run.dir)
-        if run.state in (*states.LIVE, State.UNKNOWN) and os.path.isdir(run.dir):
+        if run.state in states.MAYBE_LIVE and os.path.isdir(run.dir):
             folder.mark(run.launch, "cancel")
             if at_once:
                 folder.mark(run.launch, "kill")

@@ -1,10 +1,11 @@
 """Under early stopping, the runs of each experiment form a contest."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from launcher.base.codec import altered
+from launcher.base.grouping import indices_by
 from launcher.base.problems import Problem
 from launcher.host.stages.best import setting_of
 from launcher.runs.pending import digest
@@ -15,10 +16,7 @@ _WITHOUT_CURVES = tuple(f"launcher.jobs.{name}" for name in ("convert", "evaluat
 
 def into_contests(runs: list[RunSpec]) -> Iterator[Problem]:
     """Give each of the runs its place in the contest of its experiment."""
-    experiments = defaultdict(list)
-    for index, spec in enumerate(runs):
-        experiments[spec.tunnel, spec.results_dir, spec.name].append(index)
-    for indices in experiments.values():
+    for indices in indices_by(runs, lambda spec: (spec.tunnel, spec.results_dir, spec.name)).values():
         terms = runs[indices[0]].early_stop
         if any(runs[index].early_stop != terms for index in indices):
             cause = "differs between runs that would be compared, or job.objective does."

@@ -140,7 +140,7 @@ class _Director:
             assert self._run
             (self._run,) = query.refresh([self._run])
             act = Act(self._run, call(self._spec.tunnel, rehearsal.look, query.ref_of(self._run), self._spec))
-            if act.run.state not in (*states.LIVE, State.UNKNOWN) or condition(act):
+            if act.run.state not in states.MAYBE_LIVE or condition(act):
                 return act
             if time.monotonic() > until:
                 return replace(act, ran_out=True)

@@ -9,12 +9,12 @@
 import contextlib
 import json
 import os
-from collections import defaultdict
 from dataclasses import field
 from typing import Optional
 
 from launcher.base import codec, process, records
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import grouped
 from launcher.runs import stop_rule
 from launcher.runs.folder import HASH_DIGITS, RECORDS, Launch, RunFolder
 from launcher.runs.spec import EarlyStop
@@ -92,9 +92,7 @@ class Contest:
     def standings_of(self, entrants: dict[str, Entrant], *, is_all: bool = False) -> dict[str, Standing]:
         """`is_all` says that no other run will be entered, so that none is waited for."""
         absent = Course(is_over=is_all)
-        settings: dict[str, list[Entrant]] = defaultdict(list)
-        for entrant in sorted(entrants.values(), key=lambda each: each.setting):
-            settings[entrant.setting].append(entrant)
+        settings = grouped(sorted(entrants.values(), key=lambda each: each.setting), lambda each: each.setting)
         courses = [
             stop_rule.of_seeds([*(each.course for each in seeds), *[absent] * (seeds[0].seeds - len(seeds))])
             for seeds in settings.values()

@@ -6,7 +6,7 @@ from typing import Optional
 from launcher.base.codec import Word
 from launcher.base.frozen import dataclass
 from launcher.runs.folder import Attempt
-from launcher.runs.states import LIVE, State
+from launcher.runs.states import MAYBE_LIVE, State
 
 
 class Share(Word):
@@ -40,7 +40,7 @@ class Split:
 
 def share_of(state: State) -> Share:
     """Where the work goes that a run in this state has not lost. Any ending short of the end is an early stop."""
-    if state in (*LIVE, State.UNKNOWN):
+    if state in MAYBE_LIVE:
         return Share.LIVE
     return {State.COMPLETED: Share.KEPT, State.FAILED: Share.FAILED}.get(state, Share.STOPPED)
 

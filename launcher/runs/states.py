@@ -20,6 +20,7 @@ class State(Word):
 
 
 LIVE = (State.PENDING, State.RUNNING)
+MAYBE_LIVE = (*LIVE, State.UNKNOWN)
 RESUMABLE = (State.FAILED, State.CANCELLED, State.INTERRUPTED)
 ENDED = (State.COMPLETED, State.STOPPED, *RESUMABLE)
 STUCK = ("stalled", "idle")  # the causes for which the worker stops a job, and counts it as failed

@@ -1,10 +1,10 @@
 """What a rule of early stopping would have done to finished curves."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import grouped
 from launcher.runs import stop_rule
 from launcher.runs.spec import Objective, StopRule
 from launcher.runs.stop_rule import Course
@@ -73,10 +73,7 @@ def outcome(objective: Objective, runs: Sequence[History], stopped: Mapping[str,
 
 def _by_setting(runs: Sequence[History]) -> dict[str, list[History]]:
     """The runs by setting, in the order in which a live sweep breaks ties."""
-    settings = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.setting):
-        settings[run.setting].append(run)
-    return settings
+    return grouped(sorted(runs, key=lambda run: run.setting), lambda run: run.setting)
 
 
 def _course(rule: StopRule, run: History) -> Course:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import grouped
 from launcher.control import query
 from launcher.host import usage
 from launcher.host.usage import Asked, Spent
@@ -109,10 +110,7 @@ def _sum(amounts: Sequence[Amount]) -> Total:
 
 
 def by_experiment(runs: Iterable[Run]) -> dict[str, list[Run]]:
-    found: dict[str, list[Run]] = {}
-    for run in runs:
-        found.setdefault(run.status.name, []).append(run)
-    return found
+    return grouped(runs, lambda run: run.status.name)
 
 
 def hours_text(hours: float) -> str:

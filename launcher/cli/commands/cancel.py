@@ -6,7 +6,6 @@ from launcher.cli.outcome import output, print_json
 from launcher.control import query
 from launcher.control.follow import wait_for
 from launcher.runs import states
-from launcher.runs.states import State
 from launcher.runs.status import as_json
 
 
@@ -22,7 +21,7 @@ def main(argv: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(argv)
     runs, out = query.select(flags.runs, flags.results_dir, with_stages=True), output(flags)
     runs += query.cancel_with_started(runs, at_once=flags.now)
-    live = query.refresh([run for run in runs if run.state in (*states.LIVE, State.UNKNOWN)])
+    live = query.refresh([run for run in runs if run.state in states.MAYBE_LIVE])
     stopping = sum(run.state in states.LIVE for run in live)
     if stopping and not flags.detach:
         if not flags.now:

@@ -33,7 +33,7 @@ class LogStream:
             try:
                 data = query.read_log(run, self._attempt, self._offset)
             except OSError:
-                if run.state in (*states.LIVE, State.UNKNOWN):
+                if run.state in states.MAYBE_LIVE:
                     return  # the next call goes on from here
                 raise
             self._offset += len(data)
@@ -85,7 +85,7 @@ def _announcer(runs: list[RunStatus], out: TextIO) -> Callable[[RunStatus], None
         if (
             said.get(run.dir) != news
             and run.detail != ABOUT_TO_START
-            and (run.state in (*states.LIVE, State.UNKNOWN) or run.started)
+            and (run.state in states.MAYBE_LIVE or run.started)
         ):
             print(_event(run), file=out, flush=True)
         said[run.dir] = news
@@ -127,7 +127,7 @@ def _streamed(runs: list[RunStatus], out: TextIO) -> Update:
                     print(text.paint(f"== {run.id}", "heading", out), file=out)
             if index in streams:
                 streams[index].copy(run)
-                if run.state not in (*states.LIVE, State.UNKNOWN) or run.cause == states.PAUSED:
+                if run.state not in states.MAYBE_LIVE or run.cause == states.PAUSED:
                     streams.pop(index).end_line()
                     first[index] = run.attempt_count + 1
             elif run.state == State.PENDING:

@@ -5,6 +5,7 @@ from dataclasses import field, replace
 from typing import TYPE_CHECKING
 
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import indices_by
 from launcher.base.problems import Problem, Refused
 from launcher.control import places, query
 from launcher.control.preflight import remote_needs
@@ -12,7 +13,7 @@ from launcher.control.preflight.old_code import old_verdicts
 from launcher.control.preflight.projection import Projection, budget_problems, project
 from launcher.control.preflight.shared_outputs import shared_outputs
 from launcher.hardware.facts import Machine
-from launcher.host.check import BatchToCheck, CheckedBatch, Needed, check_batch, groups
+from launcher.host.check import BatchToCheck, CheckedBatch, Needed, check_batch
 from launcher.host.decision import LAUNCHING, Action, Decision
 from launcher.host.submit import Rendered
 from launcher.runs.folder import Code
@@ -124,7 +125,7 @@ def _check_runs(
     runs, needs = plan.runs, plan.needs
     sound = not plan.problems  # the executor would only echo what planning has found
     checked = Checked(runs, problems=list(plan.problems), notes=list(plan.notes))
-    together = groups(
+    together = indices_by(
         runs,
         lambda spec: (spec.results_dir, spec.project, spec.snapshot, spec.cluster.executor, spec.tunnel, spec.budget),
     )

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from launcher.base.grouping import indices_by
 from launcher.control.preflight import Checked, through
 from launcher.host import contest
-from launcher.host.check import groups
 from launcher.host.decision import LAUNCHING
 from launcher.runs.spec import Tunnel
 from launcher.transport.calls import call
@@ -36,7 +36,9 @@ def foresee(checked: Checked) -> None:
 
 def _by_place(checked: Checked) -> Iterator[tuple[Tunnel | None, str, list[int], list[contest.Entry]]]:
     """Each results folder, with the indices of its runs and their entries."""
-    for (tunnel, results_dir), indices in groups(checked.runs, lambda spec: (spec.tunnel, spec.results_dir)).items():
+    for (tunnel, results_dir), indices in indices_by(
+        checked.runs, lambda spec: (spec.tunnel, spec.results_dir)
+    ).items():
         own = ((checked.runs[index], checked.decisions[index]) for index in indices)
         entries = [contest.Entry(one.status.id, spec.hash, one.action, spec.early_stop) for spec, one in own]
         yield tunnel, results_dir, indices, entries

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import shlex
-from collections import defaultdict
 from typing import Any, Optional
 
 from launcher.base import codec
+from launcher.base.grouping import grouped
 from launcher.executors.interface import Submission, Task, share
 from launcher.executors.slurm import setup
 from launcher.executors.slurm.submission import Array, folder_of
@@ -19,9 +19,7 @@ _BATCH_STEP = "launcher.executors.slurm.batch"
 
 def render_arrays(tasks: dict[int, Task]) -> list[Submission]:
     """Group the tasks into arrays. Each submission's text is its script, and its details are an Array."""
-    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for index, task in tasks.items():
-        groups[codec.dumps(task.spec.slurm), task.workdir].append(index)
+    groups = grouped(tasks, lambda index: (codec.dumps(tasks[index].spec.slurm), tasks[index].workdir))
     chunks = []
     for members in groups.values():
         size = max(1, request_of(tasks[members[0]].spec).max_array_size)

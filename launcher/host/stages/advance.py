@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Optional
 
 from launcher.base import records
+from launcher.base.grouping import grouped
 from launcher.base.problems import Refused
 from launcher.executors import registry
 from launcher.host.decide import decide
@@ -149,9 +150,7 @@ def _start(graph: Graph, children: list[Child], started: Started) -> dict[int, s
             _put_off(graph, child.pending, f"{', '.join(missing_variables(child.spec))} is not set here")
     handed: dict[int, str] = {}
     for batch in batches.values():
-        same_run = defaultdict(list)
-        for child in batch:
-            same_run[child.spec.name, child.spec.hash].append(child)
+        same_run = grouped(batch, lambda child: (child.spec.name, child.spec.hash))
         try:
             outcomes = _launch(graph, list(same_run.values()))
         except (OSError, Refused) as error:

@@ -155,7 +155,7 @@ def _group(graph: Graph, node: Node) -> _Group:
         is_counted = node.key == SCORER and (found.state, found.cause) == (State.CANCELLED, UPSTREAM)
         is_live, failed = found.state == State.PENDING, [node.id] * (found.state in states.RESUMABLE and not is_counted)
     runs = [(each, graph.status(each.id)) for each in nodes]
-    is_live = is_live or any(run.state in (*states.LIVE, State.UNKNOWN) for _, run in runs)
+    is_live = is_live or any(run.state in states.MAYBE_LIVE for _, run in runs)
     return _Group(runs, is_live, [run.id for _, run in runs if run.state in states.RESUMABLE] + failed)
 
 

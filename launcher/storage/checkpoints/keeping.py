@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Optional
 
+from launcher.base.grouping import grouped
 from launcher.runs.spec import Objective
 from launcher.storage.checkpoints import naming
 
@@ -15,9 +16,7 @@ if TYPE_CHECKING:
 def spared(stored: list[Stored], keep: int, objective: Optional[Objective]) -> list[Stored]:
     """The newest `keep` steps of each series, the last one known to be whole, and the best. All are oldest first."""
     complete = list({one.name + str(one.step): one for one in stored if one.complete}.values())  # a name's newest copy
-    by_series: dict[str, list[Stored]] = {}
-    for one in complete:
-        by_series.setdefault(naming.series(one.name), []).append(one)
+    by_series = grouped(complete, lambda one: naming.series(one.name))
     chosen = []
     for series in by_series.values():
         saves = list(dict.fromkeys(map(_save_key, series)))[-max(keep, 1) :]

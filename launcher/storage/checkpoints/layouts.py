@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Optional, TypeVar
 
 from launcher.base.frozen import dataclass
+from launcher.base.grouping import grouped
 from launcher.storage.checkpoints import naming
 from launcher.storage.checkpoints.completeness import WEIGHTS, flaw, folder_layout
 from launcher.storage.checkpoints.naming import MAIN, PART, SPARE, step_in
@@ -198,9 +199,7 @@ def _grouped(search: _Search, found: list[Checkpoint], beside: list[str]) -> lis
             return lead.name
         return name
 
-    groups: dict[object, list[Checkpoint]] = {}
-    for one in found:
-        groups.setdefault(key(one.name, one.step), []).append(one)
+    groups = grouped(found, lambda one: key(one.name, one.step))
     for name in beside:
         base = posixpath.basename(name)
         group = groups.get(key(name, step_in(base)))
