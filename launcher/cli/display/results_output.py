@@ -19,6 +19,7 @@ from launcher.base.problems import some
 from launcher.cli.display import results_cells, results_fit, text
 from launcher.cli.display.results_cells import Cells, as_text, for_page, for_reading
 from launcher.cli.outcome import print_json
+from launcher.cli.stores import stored_json
 from launcher.runs.states import State
 from launcher.runs.status import as_json
 
@@ -119,13 +120,12 @@ def _marked(report: Report) -> list[Column]:
 
 
 def _as_json(row: table.Row, one: sources.Found) -> dict[str, Any]:
-    in_store = {"dir": one.place, "log": f"{one.place}/logs/{row.run.attempt_count}.log"} if one.store else {}
     by_step: dict[str, list[dict[str, Any]]] = {}
     for score in row.scores:
         by_step.setdefault(score.column, []).append({"step": score.step, "value": score.value, "run": score.scorer.id})
     metrics = {**{name: value for name, value in row.metrics.items() if row.scores}, **row.run.metrics}
     own = {"metrics": metrics, "scores": by_step, "note": row.note, "previous": row.run.previous}
-    return {**as_json(row.run), **in_store, **own}
+    return {**(stored_json(one) if one.store else as_json(row.run)), **own}
 
 
 def _footer(report: Report, fitted: results_fit.Fitted) -> list[str]:
