@@ -62,8 +62,7 @@ def create(path: str, record: Any) -> bool:
     try:
         return publish(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        remove(draft)
 
 
 def publish(draft: str, path: str) -> bool:
@@ -100,6 +99,12 @@ def listing(folder: str) -> list[str]:
 
 def touch(path: str) -> None:
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
+
+
+def remove(path: str) -> None:
+    """Remove a file, unless it is gone already."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _content(path: str) -> Optional[bytes]:

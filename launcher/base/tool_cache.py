@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Callable, Optional
 
+from launcher.base import records
 from launcher.base.locks import file_lock
 from launcher.base.secrets import masked
 
@@ -41,8 +42,7 @@ def build_once(folder: str, build: Callable[[int], None]) -> None:
     with file_lock(f"{folder}.lock") as lock:
         if is_built(folder):
             return
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(done)
+        records.remove(done)
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
         os.mkdir(folder)

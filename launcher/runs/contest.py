@@ -6,7 +6,6 @@
     loses-work      a run that was told to pause did not save, so the others pause only when they have just saved
 """
 
-import contextlib
 import json
 import os
 from dataclasses import field
@@ -67,8 +66,7 @@ class Contest:
 
     def end_submitting(self) -> None:
         if records.read(self.file(_SUBMITTER), process.Process) == process.identify(os.getpid()):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.file(_SUBMITTER))
+            records.remove(self.file(_SUBMITTER))
 
     def is_being_submitted(self) -> bool:
         return self._submitter_lives() is True

@@ -92,8 +92,7 @@ class PackFolder:
             os.rename(f"{self._place(holder)}/{entry}", f"{self._place(None)}/{_AHEAD}{entry[1:]}")
 
     def strike(self, entry: str, holder: Optional[str] = None) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{self._place(holder)}/{entry}")
+        records.remove(f"{self._place(holder)}/{entry}")
 
     def slices(self) -> list[Slice]:
         return sorted(_read_all(f"{self.path}/slices", Slice), key=lambda each: each.started)

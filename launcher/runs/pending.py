@@ -190,8 +190,7 @@ def add_waiter(root: str, awaited_id: str, pending_id: str) -> None:
 
 
 def remove_waiter(root: str, awaited_id: str, pending_id: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{root}/{WAITERS}/{digest(awaited_id)}/{digest(pending_id)}")
+    records.remove(f"{root}/{WAITERS}/{digest(awaited_id)}/{digest(pending_id)}")
 
 
 def waiters(root: str, awaited_id: str) -> list[str]:

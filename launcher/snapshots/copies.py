@@ -16,6 +16,7 @@ import stat
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
+from launcher.base import records
 from launcher.base.frozen import dataclass
 from launcher.runs.folder import RECORDS
 
@@ -150,8 +151,7 @@ def _fill(results_dir: str, manifest: Manifest, folder: str) -> None:
     for parent in sorted({parent for path in _paths(manifest) for parent in parents(path)}):
         path = f"{folder}/{parent}"
         if os.path.islink(path) or os.path.isfile(path):  # left by a job; writing through it could go anywhere
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            records.remove(path)
         os.makedirs(path, exist_ok=True)
     for file in manifest.files:
         path = f"{folder}/{file.path}"
@@ -225,5 +225,4 @@ def _replacing(path: str) -> Iterator[str]:
             os.rename(path, f"{path}.{os.urandom(4).hex()}")
         os.replace(draft, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        records.remove(draft)

@@ -1,6 +1,5 @@
 """The program of a tuning run: search, with each trial on the devices that this run was given."""
 
-import contextlib
 import os
 import signal
 from functools import partial
@@ -31,8 +30,7 @@ def main() -> int:
     context = _read_context()
     tune, params, path = context.job.tune, context.job.program.params, f"{context.folder.path}/{_RESULT}"
     assert tune
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+    records.remove(path)
     max_workers = max(1, context.cpus // ranks_per_node(context.job))
     workers = min(count_at(params, tune.workers_key, 0), max_workers) if tune.workers_key else None
     start = Setting(max(1, count_at(params, tune.batch_key, 1)), workers)

@@ -73,8 +73,7 @@ class ThisPod:
         for link in meeting.gather(go_on).values():
             link.close()
         for path in (self._folder.of_launch(task.launch, "waiting"), *map(meeting.trouble_file, meeting.TROUBLES)):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            records.remove(path)
 
     def seconds_left(self) -> Optional[int]:
         return None

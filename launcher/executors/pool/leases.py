@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from typing import Callable, Optional
 
-from launcher.base import codec, process
+from launcher.base import codec, process, records
 from launcher.base.frozen import dataclass
 from launcher.base.locks import folder_lock, try_lock
 from launcher.base.process import Process
@@ -94,8 +94,7 @@ class Leases:
         if self._ticket:
             name, fd = self._ticket
             self._ticket = None
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{self._dir}/waiting/{name}")
+            records.remove(f"{self._dir}/waiting/{name}")
             os.close(fd)
 
     def disown_ticket(self) -> None:

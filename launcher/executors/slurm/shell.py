@@ -1,6 +1,5 @@
 """A shell in an interactive job. srun holds the job, so Slurm ends it whenever srun ends or dies."""
 
-import contextlib
 import glob
 import itertools
 import json
@@ -54,8 +53,7 @@ def open_shell(shell: Shell, spec: RunSpec) -> int:
         return run_attached(srun_command(shell, spec), commands.environment(os.environ), is_relay=True)
     finally:
         for path in (script, *glob.glob(f"{glob.escape(shell.own_dir)}/setup-*")):  # a setup that was cut short
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            records.remove(path)
 
 
 def _flags(shell: Shell, spec: RunSpec) -> dict[str, Any]:

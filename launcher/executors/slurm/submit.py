@@ -112,8 +112,7 @@ def _claim(submission: Submission, array: Array, results_dir: str, claim: Claim)
         if claim(member, Owner(me, tasks, SlurmTask(array.token, index, os.getuid(), array.cluster))):
             won.append(index)
             if len(won) == 1:  # not sooner: a command that won them all has the same folder
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(f"{folder}/{SENT}")  # left by the same runs before --rerun
+                records.remove(f"{folder}/{SENT}")  # left by the same runs before --rerun
                 records.write_bytes(f"{folder}/{SCRIPT}", os.fsencode(submission.text))
                 records.write(tasks, array)
     return won

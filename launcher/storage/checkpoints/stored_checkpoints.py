@@ -231,8 +231,7 @@ def oldest_first(found: list[Stored]) -> list[Stored]:
 def _mark_complete(path: str, layout: object) -> None:
     """Leave the signs beside a checkpoint that its framework, and we, go by."""
     for stem in (path, re.sub(r"\.(?:ckpt|nemo)$", "", path)):
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(stem + "-unfinished")
+        records.remove(stem + "-unfinished")
     if not isinstance(layout, str):
         layout = completeness.folder_layout(path) if os.path.isdir(path) else "file"
     directory, name = os.path.split(path)
