@@ -45,7 +45,7 @@ def main(cfg):
     return eval({
         "value": "SEEN_AT_IMPORT", "large": "'x' * 5_000_000", "litter": "Size.small", "wait": "time.sleep(300)",
         "raise": "1 / 0", "odd": "exec('raise Odd(1, 2)')", "lock": "UNPICKLABLE", "exit": "sys.exit(3)",
-        "vanish": "os._exit(0)", "kill": "os.kill(os.getpid(), 9)",
+        "vanish": "os._exit(0)", "kill": "os.kill(os.getpid(), 9)", "flags": "str(sys.warnoptions)",
     }[cfg.do])
 
 if __name__ == "__main__":
@@ -80,8 +80,8 @@ def start(project, quick_imports):
     project.write("hydra_plugins/showing.py", SWEEPER)
     started = []
 
-    def start(*overrides):
-        command = [sys.executable, "app.py", "-m", "hydra/launcher=gpu_pool", *overrides]
+    def start(*overrides, flags=()):
+        command = [sys.executable, *flags, "app.py", "-m", "hydra/launcher=gpu_pool", *overrides]
         env = {**project.env, "CUDA_VISIBLE_DEVICES": "4,5"}
         started.append(subprocess.Popen(command, cwd=project.dir, env=env))
         return started[-1]
@@ -112,6 +112,13 @@ def test_every_ending_reaches_the_sweeper_in_order_and_leases_are_shared(project
     assert [words for words, error in zip(expected, errors, strict=True) if words not in error] == []
     assert 'app.py", line' in errors[0] and 'app.py", line' in errors[1]
     assert not is_alive(jobs(project)[0][1])
+
+
+@needs_hydra_main
+def test_a_job_has_the_flags_of_the_apps_interpreter(project, start):
+    sweeper = "hydra.sweeper._target_=hydra_plugins.showing.Showing"
+    assert start(sweeper, "do=flags", flags=["-W", "ignore::FutureWarning"]).wait() == 0
+    assert json.loads((project.dir / "returned").read_text()) == [["COMPLETED"], ["['ignore::FutureWarning']"]]
 
 
 @needs_hydra_main
