@@ -82,6 +82,10 @@ def launch(request: Request) -> Iterator[Launched]:
 
 
 def _launch_plan(plan: Plan, request: Request, send: Dispatch, events: Collection[str] = _EVENTS) -> Launched:
+    """Check a plan, which has the executor render it, and `send` it.
+
+    `send` is a Hydra launcher's `submit`, which calls `host.submit.dispatch` with the executor that it stands for.
+    """
     checked = preflight(
         plan, request.machines.only, rerun=request.rerun, rerun_stale=request.rerun_stale, with_commands=request.dry_run
     )

@@ -198,7 +198,10 @@ class Allocation(Protocol):
     def seconds_left(self) -> Optional[int]: ...
 
     def stop_reason(self, caught: set[int], final: bool) -> Optional[str]:
-        """Why the scheduler wants the job to stop, given the signals caught and whether the job has ended."""
+        """Why the scheduler wants the job to stop, given the signals caught and whether the job has ended.
+
+        One of cancelled, preempted, timeout and lost, or None if it does not.
+        """
 
     def is_cancelled(self) -> bool:
         """Whether somebody has told the scheduler to end this job. Waits for the answer."""

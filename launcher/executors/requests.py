@@ -53,9 +53,11 @@ class Target(ABC):
 
 
 class Requests(Protocol):
+    other_key_fix: str = "Choose that executor, or remove it."  # said of a key that only others read
+
     @abstractmethod
     def own_keys(self) -> Collection[str]:
-        """The keys of the cluster section that it reads, beside those that every executor does."""
+        """The keys of the cluster section that it reads, beside the common ones. The planner refuses all others."""
 
     def tunnel(self, section: schema.Cluster, image: str | None) -> Tunnel | None:
         """The executor's own way to its results folder, if it has one. `image` is job.container. Raises Refused."""

@@ -20,7 +20,7 @@ from launcher.plan.checks import formats
 from launcher.plan.checks.secrets import refuse_secrets
 from launcher.plan.report import Report
 from launcher.plan.sections import tunnel
-from launcher.plan.sections.resources import least_gpu
+from launcher.plan.sections.resources import least_gpu, refuse_other_keys
 from launcher.runs.spec import Tunnel
 
 Look = Callable[[dict[str, Any]], Machine]
@@ -66,6 +66,7 @@ class Sites:
             if repr(fields) not in self._machines:
                 self._machines[repr(fields)] = self.look(dict(fields))
             machine = self._machines[repr(fields)]
+            refuse_other_keys(own, cluster)
             target = requests(cluster.executor).target(own, cluster, machine, str(self.project))
             self._known[key] = Site(cluster, machine, target, tunnel.tunnel_of(fields)), own
         report.add(self._known[key][1])

@@ -50,7 +50,7 @@ class Owner:
     """Who will start a pending run: a dispatcher, or a scheduler once that process has submitted it."""
 
     process: Process
-    heartbeat: str
+    heartbeat: str  # a file whose age tells other machines whether that process lives
     slurm: Optional[SlurmTask] = None
     pack: Optional[str] = None  # the token of the list on which the run stands
     job: Optional[JobIndex] = None

@@ -59,6 +59,11 @@ def test_another_executors_launcher_is_refused(project, name, on):
     assert "cluster.executor is" in project.refused(*on, f"hydra.launcher._target_={PLUGIN}.{other.capitalize()}")
 
 
+def test_another_executors_key_is_refused(project, name, on):
+    key = "namespace" if name != "kubernetes" else "partition"
+    assert f"cluster.{key}: would do nothing" in project.refused(*on, f"++cluster.{key}=x")
+
+
 def test_a_dry_run_writes_nothing_and_a_repeat_starts_only_what_failed(project, on, results):
     sweep = (project.job('exit "$2"', suffix=".sh"), *on, "-m", "job.params.code=0,3")
     assert [run["action"] for run in project.json(*sweep, "--dry-run")] == ["start"] * 2

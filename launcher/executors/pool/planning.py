@@ -10,7 +10,7 @@ from launcher.config.values import Tree
 from launcher.executors.requests import Requests, Target
 from launcher.hardware.facts import Gpu, Machine
 from launcher.plan.report import Report
-from launcher.plan.sections.resources import build_resources, count_of, least_gpu, refuse_other_keys, usable_gpus
+from launcher.plan.sections.resources import build_resources, count_of, least_gpu, usable_gpus
 from launcher.runs.spec import Cluster, Resources
 
 _KEYS = ("devices", "jobs_per_gpu", "slots", "rented")
@@ -24,7 +24,6 @@ class PoolRequests(Requests):
         return _KEYS
 
     def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
-        refuse_other_keys(report, section, "Choose that executor, or remove it.")
         return PoolTarget(_build_cluster(report, section, machine), machine)
 
     def runtime_objection(self, runtime: str) -> str | None:

@@ -59,6 +59,7 @@ class SlurmExecutor(Executor):
         return found
 
     def render(self, tasks: list[Task]) -> list[Submission]:
+        """The batch scripts. The checks (host/check.py) ask for them, and `submit` is later given the same."""
         packed = {index: task for index, task in enumerate(tasks) if _is_packed(task.spec)}
         arrays = script.render_arrays({index: task for index, task in enumerate(tasks) if index not in packed})
         return [*arrays, *(packing.render(packed) if packed else ())]

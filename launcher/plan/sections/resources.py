@@ -17,15 +17,15 @@ _COMMON_KEYS = (
 )  # fmt: skip
 
 
-def refuse_other_keys(report: Report, cluster: schema.Cluster, fix: str) -> None:
+def refuse_other_keys(report: Report, cluster: schema.Cluster) -> None:
     """Refuse the keys that are set, but belong to another executor. Over ssh, each needs cluster.python."""
-    own = requests(cluster.executor).own_keys()
+    chosen = requests(cluster.executor)
     for key, value in vars(cluster).items():
-        is_used = key in _COMMON_KEYS or key in own or (key == "python" and cluster.ssh_tunnel)
+        is_used = key in _COMMON_KEYS or key in chosen.own_keys() or (key == "python" and cluster.ssh_tunnel)
         if not is_used and value != getattr(_UNSET, key):
             owners = " or ".join(name for name in PACKAGES if key in requests(name).own_keys())
             cause = f"would do nothing, as cluster.executor is {cluster.executor}, not {owners}."
-            report.refuse(f"cluster.{key}", f"{cause} {fix}")
+            report.refuse(f"cluster.{key}", f"{cause} {chosen.other_key_fix}")
 
 
 def least_gpu(cluster: Cluster, machine: Machine) -> Gpu | None:

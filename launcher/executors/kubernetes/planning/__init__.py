@@ -14,13 +14,15 @@ from launcher.executors.kubernetes.stores import with_credentials
 from launcher.executors.requests import NO_FACTS, Requests, Target
 from launcher.hardware.facts import Machine
 from launcher.plan.report import Report
-from launcher.plan.sections.resources import at_least, build_resources, count_of, refuse_other_keys
+from launcher.plan.sections.resources import at_least, build_resources, count_of
 from launcher.runs.spec import Cluster, Kubernetes, Resources, RunSpec, Tunnel
 
 _KEYS = "context namespace volumes queue priority_class service_account pod max_parallel python"
 
 
 class KubernetesRequests(Requests):
+    other_key_fix = "Remove it; cluster.pod takes any setting of a pod."
+
     def own_keys(self) -> list[str]:
         return _KEYS.split()
 
@@ -33,7 +35,6 @@ class KubernetesRequests(Requests):
         return tunnel_into(tunnel, json.loads(request()))
 
     def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
-        refuse_other_keys(report, section, "Remove it; cluster.pod takes any setting of a pod.")
         at_least(report, "cluster.max_parallel", section.max_parallel, 1)
         return KubernetesTarget(Cluster(section.executor), section)
 

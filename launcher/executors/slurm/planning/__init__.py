@@ -11,7 +11,6 @@ from launcher.executors.slurm.planning import request, sbatch
 from launcher.executors.slurm.site.facts import SlurmFacts
 from launcher.hardware.facts import Machine
 from launcher.plan.report import Report
-from launcher.plan.sections.resources import refuse_other_keys
 from launcher.runs.spec import RunSpec
 
 _KEYS = (
@@ -21,6 +20,8 @@ _ROUTING_FLAGS = ("clusters", "account", "qos", "constraint", "reservation")
 
 
 class SlurmRequests(Requests):
+    other_key_fix = "Slurm places runs by hardware.*; remove it."
+
     def own_keys(self) -> list[str]:
         return _KEYS.split()
 
@@ -31,9 +32,7 @@ class SlurmRequests(Requests):
         return {flag: str(value) for flag, value in flags.items() if value}
 
     def target(self, report: Report, section: schema.Cluster, machine: Machine, project: str) -> Target:
-        target = request.build_target(report, section, _facts(machine), machine.home, project)
-        refuse_other_keys(report, section, "Slurm places runs by hardware.*; remove it.")
-        return target
+        return request.build_target(report, section, _facts(machine), machine.home, project)
 
     def with_time_limit(self, spec: RunSpec, limit_s: float) -> RunSpec:
         assert spec.slurm
