@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import queue
 import time
 from collections import OrderedDict, deque
 from collections.abc import Generator, Iterator
@@ -28,7 +27,7 @@ _TURNS = 8
 
 def hurry() -> None:
     """Make `follow` look now, and often for a while. Safe in a signal handler."""
-    news.put(0)
+    news.ring()
 
 
 def advance_waiting(runs: list[RunStatus]) -> None:
@@ -117,8 +116,7 @@ def _follow(runs: list[RunStatus]) -> Iterator[list[int]]:
             advance_at = time.monotonic() + _ADVANCE_S
         age_s = time.monotonic() - began
         pause_s = max(min(slowest, 0.01 + age_s / 20), min(cost_s / _SHARE, age_s / 4, _LONGEST_PAUSE_S))
-        with contextlib.suppress(queue.Empty):
-            news.get(timeout=pause_s)
+        if news.wait(pause_s):
             began = time.monotonic()
         cpu_s = time.thread_time()
         changed = look(sorted(running | retried | out_of_reach.keys()))

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import field
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Callable, Optional, Protocol
 
+from launcher.base.bell import Bell
 from launcher.base.frozen import dataclass
 from launcher.base.problems import Problem
 from launcher.runs.folder import Attempt, Launch, Owner
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 # Takes a task's index and who will run it. False if another command was first.
 Claim = Callable[[int, Owner], bool]
-# An executor puts something here when runs have probably ended, so that whoever follows them need not wait for a poll.
-news: "SimpleQueue[int]" = SimpleQueue()
+# An executor rings this when runs have probably ended, so that whoever follows them need not wait for a poll.
+news = Bell()
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,11 @@ def needs_only_cpus(spec: RunSpec) -> bool:
     return spec.cluster.executor == "pool" and not spec.resources.gpus
 
 
+def _ring_at_exit(dispatcher: "subprocess.Popen[str]") -> None:
+    dispatcher.wait()
+    news.ring()
+
+
 @contextlib.contextmanager
 def open_queue(results_dir: str) -> Iterator[Queue]:
     """Start a dispatcher, and yield its queue. A run may start once the next has been added, or the block has ended."""
@@ -58,7 +63,7 @@ def open_queue(results_dir: str) -> Iterator[Queue]:
         dispatcher = _spares.pop() if _spares and _spares[-1].poll() is None else _start(start, output.fileno())
     assert dispatcher.stdin
     owner = Owner(process.identify(dispatcher.pid), log)
-    threading.Thread(target=lambda: news.put(dispatcher.wait()), daemon=True).start()
+    threading.Thread(target=_ring_at_exit, args=(dispatcher,), daemon=True).start()
     try:
         with dispatcher.stdin as pipe:
             print(json.dumps(log), file=pipe, flush=True)
