@@ -72,7 +72,7 @@ def _is_random(text: str) -> bool:
 
 def secret_values(env: Mapping[str, str]) -> dict[str, str]:
     """Name to value, for the secrets that are long enough to be recognised in text."""
-    return {name: value for name, value in env.items() if is_secret_value(name, value)}
+    return {name: env[name] for name in filter(is_secret, env) if is_secret_value(name, env[name])}
 
 
 def masked(text: str, env: Mapping[str, str] = os.environ) -> str:

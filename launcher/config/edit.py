@@ -29,7 +29,7 @@ def _edit(node: Any, rest: tuple[str, ...], at: Keys, setting: Setting, strict: 
         edited = dict(node or {})
         key, rest = _next_key(edited, rest)
         child = edited.get(key)
-        if rest and not isinstance(child, dict | list | None):
+        if rest and child is not None and not isinstance(child, (dict, list)):
             if not beside or "${" in as_text(child):
                 parent = dotted((*at, key))
                 raise _refusal(setting, f"{parent} is {shown(child)}, which has no keys. Give all of {parent}.")

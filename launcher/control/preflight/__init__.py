@@ -176,6 +176,8 @@ def _check(batch: BatchToCheck, tree: Tree | None) -> CheckedBatch:
 
 
 def _by_batch(needs: dict[Need, list[int]], batches: list[list[int]]) -> list[list[Needed]]:
+    if len(batches) == 1:
+        return [[Needed(*pair) for pair in needs.items()]]
     places = {index: (number, own) for number, indices in enumerate(batches) for own, index in enumerate(indices)}
     split: list[dict[Need, list[int]]] = [defaultdict(list) for _ in batches]
     for need, indices in needs.items():

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import sys
 from collections.abc import Iterator, Mapping
@@ -35,14 +34,15 @@ def job_variables(
             changes.update(RANK="0", LOCAL_RANK="0")
     changes.update({name: fill_text(value, values) for name, value in spec.environment.values.items()})
     changes.update({name: inherited.get(source) or None for name, source in spec.environment.forwarded.items()})
-    for name, value in values.items():
-        variable = (
-            f"LAUNCHER_{'RUN_' if name in ('id', 'dir', 'hash', 'uid') else ''}{re.sub('[.-]', '_', name).upper()}"
-        )
-        changes[variable] = None if value is None else str(value)
+    changes.update({_variable_for(name): None if value is None else str(value) for name, value in values.items()})
     mounts = (f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}" for mount in spec.environment.mounts)
     changes["LAUNCHER_MOUNTS"] = "\n".join(mounts) or None
     return changes
+
+
+def _variable_for(run_value: str) -> str:
+    prefix = "LAUNCHER_RUN_" if run_value in ("id", "dir", "hash", "uid") else "LAUNCHER_"
+    return prefix + run_value.replace(".", "_").replace("-", "_").upper()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any, Optional
 
 from launcher.base.codec import NUMBERS
@@ -16,7 +17,7 @@ _NODE_VARIABLE = re.compile(r"\$\{run:env\.(\w+)\}")
 
 def checkpoint_dir(spec: RunSpec, folder: RunFolder) -> str:
     where = (spec.reporting.checkpoints or Checkpoints()).dir
-    return os.path.normpath(os.path.join(folder.path, fill_text(where, {"dir": folder.path})))
+    return os.path.normpath(os.path.join(folder.path, where.replace("${run:dir}", folder.path)))
 
 
 def run_values(
@@ -112,11 +113,12 @@ def with_rendezvous(spec: RunSpec, values: Values) -> tuple[RunSpec, Values]:
 
 
 def fill_text(text: str, values: Values) -> str:
-    def filled(match: re.Match[str]) -> str:
-        value = values.get(match[1], match[0])
-        return "" if value is None else str(value)
+    return _REFERENCE.sub(partial(_filled, values), text) if "${run:" in text else text
 
-    return _REFERENCE.sub(filled, text) if "${run:" in text else text
+
+def _filled(values: Values, match: re.Match[str]) -> str:
+    value = values.get(match[1], match[0])
+    return "" if value is None else str(value)
 
 
 def fill(data: Any, values: Values) -> Any:
