@@ -152,4 +152,6 @@ def _no_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.freeze()
+            gc.unfreeze()  # which puts the plan among the old objects without a walk through it
             gc.enable()
