@@ -12,7 +12,7 @@ from harness import until
 
 SLURM = ("cluster=slurm", "hardware.gpus=0")
 HELD = "cluster.sbatch.hold=true"
-# Preemption is over a node's memory, of which the other tests need little.
+# Over half of a node's memory, so that a second such job fits only by preempting it.
 PREEMPTIBLE = ("cluster.partition=low", "hardware.memory=17G")
 TRUE = ("job=script", "job.command=[/bin/true]")
 # Says that it is up, and then waits for the file `gate` in the project. It exits at TERM.
@@ -66,7 +66,12 @@ def log_of(run, attempt=1):
 
 
 def until_logged(run, text, attempt=1):
-    until(lambda: text in log_of(run, attempt), timeout=200)
+    try:
+        until(lambda: text in log_of(run, attempt), timeout=200)
+    except AssertionError as error:
+        logs = {path.parent.name: path.read_text()[-1000:] for path in Path(run["dir"]).glob(".launcher/attempt-*/log")}
+        queue = call("squeue", "--format=%i %P %T %R %Z")
+        raise AssertionError(f"attempt {attempt} never logged {text!r}\n{logs}\n{queue}") from error
 
 
 def attempts(project, run):

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from on_slurm import call
 
 from launcher.executors.slurm.site.facts import (
     Partition,
@@ -60,3 +61,11 @@ def test_the_rig(slurm):
     assert found["long"].is_default and found["long"].shapes == (Shape(2, 8, 32000 << 20, {"fake": 4}),)
     assert (found["short"].max_time_s, facts.max_array_size, facts.shell_partition) == (120, 101, "low")
     assert inspect("slurm", {}).gpus == ()
+
+
+@pytest.mark.parametrize("site", ["SLURM_CONF", "RIG_STRICT_SLURM_CONF"])
+def test_on_the_rig_only_high_can_preempt_low(slurm, monkeypatch, site):
+    monkeypatch.setenv("SLURM_CONF", os.environ[site])
+    places = [line.split() for line in call("sinfo", "--noheader", "--Node", "--format=%R %N").splitlines()]
+    nodes = {node for partition, node in places if partition == "low"}
+    assert {partition for partition, node in places if node in nodes} == {"low", "high"}
