@@ -8,6 +8,7 @@ import uuid
 from pathlib import Path
 
 import yaml
+from harness import until
 
 from launcher.executors.kubernetes.submission import RESULTS_LABEL, results_label
 
@@ -40,8 +41,16 @@ class Namespace:
     def objects(self, kind):
         return json.loads(kubectl("get", kind, self._ours, "--output=json"))["items"]
 
-    def running_pods(self):
-        return [pod["metadata"]["name"] for pod in self.objects("pods") if pod["status"]["phase"] == "Running"]
+    def running_pods(self, count):
+        """Wait until just so many run, and name them in order. The kubelet tells of a start or an end only later."""
+        names = []
+
+        def are_so_many():
+            names[:] = (pod["metadata"]["name"] for pod in self.objects("pods") if pod["status"]["phase"] == "Running")
+            return len(names) == count
+
+        until(are_so_many)
+        return sorted(names)
 
     def close(self):
         kubectl("delete", "jobs", self._ours, "--wait=false")

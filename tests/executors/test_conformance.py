@@ -92,7 +92,7 @@ def test_a_killed_worker_is_lost(project, on, namespace):
     run = started(project, *on, "job.retries.lost=0")
     record = json.loads(Path(run["dir"], ".launcher/attempt-1/attempt.json").read_text())
     if namespace:
-        kubectl("exec", *namespace.running_pods(), "--", "sh", "-c", f"kill -KILL {record['worker']['pid']}")
+        kubectl("exec", *namespace.running_pods(1), "--", "sh", "-c", f"kill -KILL {record['worker']['pid']}")
     else:
         os.kill(record["worker"]["pid"], signal.SIGKILL)
     assert project.json("wait", code=1)[0]["cause"] == "lost"

@@ -51,7 +51,7 @@ def test_a_sweep_is_one_job_and_its_secret_stands_nowhere_else(kubernetes, proje
 def test_a_deleted_or_evicted_pod_gives_the_job_its_grace_and_it_goes_on(kubernetes, project):
     runs = project.json(project.job(SAVES, suffix=".sh"), *kubernetes.on, "-m", "+job.params.n=0,1")
     until(lambda: all(Path(run["dir"], "up").exists() for run in runs))
-    deleted, evicted = kubernetes.running_pods()
+    deleted, evicted = kubernetes.running_pods(2)
     kubectl("delete", "pod", deleted, "--wait=false")
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": evicted}}
     kubectl("create", "--raw", f"/api/v1/namespaces/research/pods/{evicted}/eviction", "-f-", body=eviction)

@@ -24,23 +24,19 @@ SUMS = """
 """
 
 
-def pod_of(kubernetes, node):
-    (name,) = (name for name in kubernetes.running_pods() if name.split("-")[-2] == str(node))
-    return name
-
-
 def until_finished(kubernetes):
     def has_ended(job):
         return any(each["type"] in ("Complete", "Failed") for each in job["status"].get("conditions", ()))
 
-    until(lambda: all(map(has_ended, kubernetes.objects("jobs"))) and not kubernetes.running_pods())
+    until(lambda: all(map(has_ended, kubernetes.objects("jobs"))))
+    kubernetes.running_pods(0)
 
 
 def test_losing_any_pod_gives_all_their_grace_and_one_failure_ends_all(kubernetes, project):
     (run,) = project.json(project.job(SAVES, suffix=".sh"), *kubernetes.on, *TWO)
     for attempt, node in ((1, 1), (2, 0)):
         until(lambda attempt=attempt: len(list(Path(run["dir"]).glob(f"up-{attempt}-*"))) == 2, 60)
-        kubectl("delete", "pod", pod_of(kubernetes, node), "--wait=false")
+        kubectl("delete", "pod", kubernetes.running_pods(2)[node], "--wait=false")
     (run,) = project.json("wait", code=1)
     attempts = project.json("show", run["id"])[0]["attempts"]
     assert [each["cause"] for each in attempts] == ["preempted", "preempted", "crash"] and run["exit_code"] == 7
