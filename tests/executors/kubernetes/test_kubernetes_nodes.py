@@ -35,7 +35,7 @@ def until_finished(kubernetes):
 def test_losing_any_pod_gives_all_their_grace_and_one_failure_ends_all(kubernetes, project):
     (run,) = project.json(project.job(SAVES, suffix=".sh"), *kubernetes.on, *TWO)
     for attempt, node in ((1, 1), (2, 0)):
-        until(lambda attempt=attempt: len(list(Path(run["dir"]).glob(f"up-{attempt}-*"))) == 2, 60)
+        until(lambda attempt=attempt: len(list(Path(run["dir"]).glob(f"up-{attempt}-*"))) == 2)
         kubectl("delete", "pod", kubernetes.running_pods(2)[node], "--wait=false")
     (run,) = project.json("wait", code=1)
     attempts = project.json("show", run["id"])[0]["attempts"]

@@ -7,7 +7,6 @@ import pytest
 from harness import until
 from on_slurm import HELD, SLURM, TRUE, call, final_state, gated, jobs_of, wrapped
 
-pytestmark = pytest.mark.timeout(60)
 SMALL = ("cluster.pack.cpus=1", "cluster.pack.memory=1G")
 
 

@@ -74,7 +74,7 @@ def start_trainer(project, *arguments, ranks=1, **keys):
     project.write("trainer.py", TRAINER)
     project.run(project.job(PIPELINE, suffix=".sh", **keys), *arguments, "--detach")
     (run,) = project.status()
-    until(lambda: log_of(run).count("up\n") == ranks, timeout=40)
+    until(lambda: log_of(run).count("up\n") == ranks)
     assert processes_of(run)
     return run
 
@@ -156,7 +156,7 @@ def test_no_container_outlives_a_killed_worker(project, inside):
     run = start_trainer(project, *inside, "cluster=pool", "hardware.gpus=0", retries={"lost": 0})
     (record,) = project.json("show", run["id"])[0]["attempts"]
     os.kill(record["worker"]["pid"], signal.SIGKILL)
-    until(lambda: not processes_of(run) and not stored_containers(run), timeout=20)
+    until(lambda: not processes_of(run) and not stored_containers(run))
 
 
 def test_two_nodes_each_save(project, inside, slurm):
@@ -208,7 +208,7 @@ def test_pyxis_unpacks_once_a_node_and_every_rank_may_finish_saving(project, pyx
     shape = ("cluster=slurm", "hardware.gpus=2", "hardware.nodes=2")
     project.run(project.job(source, distributed="ranks"), *pyxis, *shape, "--detach")
     (run,) = project.status()
-    until(lambda: log_of(run).count("up\n") == 4, timeout=60)
+    until(lambda: log_of(run).count("up\n") == 4)
     project.run("cancel", run["id"])
     until(lambda: project.status()[0]["state"] == "cancelled")
     assert all(f"rank {rank} {rank} {rank % 2} up" in log_of(run) for rank in range(4))
@@ -219,7 +219,7 @@ def test_pyxis_unpacks_once_a_node_and_every_rank_may_finish_saving(project, pyx
 def test_under_pyxis_a_failed_rank_ends_the_others_and_gives_its_code(project, pyxis):
     job = project.job('[ "$RANK" = 1 ] && exit 3; sleep 300', suffix=".sh", distributed="ranks")
     project.run(job, *pyxis, "cluster=slurm", "hardware.gpus=2", "--detach")
-    (run,) = until(lambda: [run for run in project.status() if run["state"] == "failed"], timeout=60)
+    (run,) = until(lambda: [run for run in project.status() if run["state"] == "failed"])
     assert run["exit_code"] == 3
 
 
