@@ -1,6 +1,7 @@
 """`hydra/launcher=slurm_pool` in somebody else's Hydra app."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -100,6 +101,18 @@ def test_an_allocation_goes_on_after_its_time_without_redoing_jobs(project, star
     assert app.returncode == 0 and "Could not" not in said, said
     assert sorted(do for do, *_ in starts(project)) == ["long", "long", "value"]
     assert len({job for _, job, *_ in starts(project)}) == 1
+
+
+@needs_hydra_main
+def test_an_allocation_that_slurm_is_signalling_is_not_taken_for_cancelled(project, start):
+    scontrol = project.write(
+        "../bin/scontrol", f'#!/bin/sh\n{shutil.which("scontrol")} "$@" | sed s/RUNNING/SIGNALING/'
+    )
+    scontrol.chmod(0o755)
+    project.env["PATH"] = f"{scontrol.parent}{os.pathsep}{project.env['PATH']}"
+    app = start("do=long", timeout_min=1, signal_delay_s=50, max_num_timeout=1)
+    said = app.communicate()[0]
+    assert app.returncode == 0 and len({job for _, job, *_ in starts(project)}) == 1, said
 
 
 @needs_hydra_main

@@ -13,7 +13,7 @@ from typing import Optional
 from launcher.base import records
 from launcher.executors.slurm import commands, setup
 from launcher.executors.slurm.commands import SlurmError
-from launcher.executors.slurm.site.facts import parse_fields
+from launcher.executors.slurm.site.facts import RUNNING, parse_fields
 from launcher.executors.slurm.site.limits import parse_time
 from launcher.executors.slurm.submission import SCRIPT, SENT, Array, Sent
 from launcher.hardware.gpus import find_gpus
@@ -86,7 +86,7 @@ class ThisJob:
             self._next_poll = now + self._poll_s
         fields = parse_fields(self._errand.answer(_PATIENCE_S if final else 0.0) or "")
         self._reason = self._reason_in(fields) or self._reason
-        if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
+        if fields.get("JobState") in RUNNING and fields.get("PreemptTime", "None") != "None":
             self._grace_end = fields.get("EndTime")
         if self._reason or not self._signalled_at:
             return self._reason
@@ -216,7 +216,7 @@ def stop_reason(fields: dict[str, str], restarts: int, grace_end: Optional[str] 
         return "preempted" if state == "PREEMPTED" else "lost"
     if state == "COMPLETING" and _ended_by_preemption(fields, grace_end):
         return "preempted"
-    if state not in ("RUNNING", "SUSPENDED", "CONFIGURING"):
+    if state not in (*RUNNING, "SUSPENDED", "CONFIGURING"):
         return State.CANCELLED
     return "preempted" if fields.get("PreemptTime", "None") != "None" else None
 

@@ -48,7 +48,7 @@ def send(sweep: SweepFolder, ending: Optional[Attempt]) -> None:
         is_stuck = error and before == sum(len(each.sent.job_ids) for each in arrays.values())
         if not (mine and is_stuck and ending and ending.state != State.CANCELLED):
             return
-        if active[mine].state != "RUNNING" or any(job.state == "PENDING" for job in others.values()):
+        if not active[mine].is_running or any(job.state == "PENDING" for job in others.values()):
             return
         own, before_hand_over = arrays[mine[0]], arrays[mine[0]].sent
         if not own.hand_over(active[mine].id) and restart_count() >= _MOST_RESTARTS:

@@ -11,6 +11,7 @@ from launcher.executors.interface import PackJob
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.commands import SlurmError
 from launcher.executors.slurm.reasons import in_words
+from launcher.executors.slurm.site.facts import RUNNING
 from launcher.executors.slurm.submission import SENT, Sent, backlog_of, folder_of, sent_to_pack, token_in
 from launcher.runs import states
 from launcher.runs.folder import Launch, SlurmTask
@@ -44,6 +45,10 @@ class Job:
     @property
     def active(self) -> bool:
         return self.state not in _ENDED
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in RUNNING
 
     @property
     def is_on_a_node(self) -> bool:
@@ -123,7 +128,7 @@ class Poller:
         if self._error:
             return Presence(None, f"Slurm cannot be asked: {self._error}", job_id)
         if job and job.active:
-            queued = job.state != "RUNNING"
+            queued = not job.is_running
             return Presence(True, self._why_waiting(job) if queued else None, job_id, queued)
         if sent and task.index in sent.unsent:
             return Presence(True, self._why_unsent(sweep), queued=True)
@@ -141,7 +146,7 @@ class Poller:
         if not jobs and self._is_hidden():
             raise SlurmError("Slurm does not show other users' jobs")
         return [
-            PackJob(job.id, job.state == "RUNNING", self._why_waiting(job) or job.state.lower())
+            PackJob(job.id, job.is_running, self._why_waiting(job) or job.state.lower())
             for job in sorted(jobs, key=lambda job: int(job.id))
             if job.active
         ]
@@ -155,7 +160,7 @@ class Poller:
         if self._error:
             return Presence(None, f"Slurm cannot be asked: {self._error}")
         if active := [job for job in jobs.values() if job.active]:
-            is_open = any(job.state == "RUNNING" for job in active)
+            is_open = any(job.is_running for job in active)
             return Presence(True, "waiting for a slot" if is_open else self._why_waiting(active[0]), queued=True)
         if not jobs and self._is_hidden():
             return Presence(None, _HIDDEN)

@@ -71,7 +71,7 @@ def keep_place(results_dir: str, command: str, job_id: str) -> None:
     if returns >= _MOST_RETURNS or not _waits_for_room(results_dir, command):
         return
     jobs = {place: job for place, job in queue.list_jobs(os.getuid()).items() if job.active}
-    if not any(job.id == job_id and job.state == "RUNNING" for job in jobs.values()):
+    if not any(job.id == job_id and job.is_running for job in jobs.values()):
         return  # it is being cancelled, or is requeued already
     if any(_will_advance(results_dir, token, job, command) for (token, _), job in jobs.items()):
         return

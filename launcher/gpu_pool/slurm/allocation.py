@@ -14,7 +14,7 @@ from launcher.executors.pool.leases import Leases
 from launcher.executors.pool.placement import Demand, Placer
 from launcher.executors.slurm import commands
 from launcher.executors.slurm.allocation import cpus_on_node, own_job_id, restart_count, show_job, stop_reason
-from launcher.executors.slurm.site.facts import parse_fields
+from launcher.executors.slurm.site.facts import RUNNING, parse_fields
 from launcher.executors.slurm.site.limits import parse_time
 from launcher.gpu_pool.live_job import Ending, Job
 from launcher.gpu_pool.slurm.job_list import JobList
@@ -139,7 +139,7 @@ class _Allocation:
         fields = self._show()
         if not fields:
             raise SystemExit("Slurm did not answer, and a requeue could have revived a cancelled job")
-        if fields.get("JobState") == "RUNNING" and int(fields.get("Restarts", 0)) == self._restarts:
+        if fields.get("JobState") in RUNNING and int(fields.get("Restarts", 0)) == self._restarts:
             try:
                 commands.run(["scontrol", "requeue", self._id])
             except commands.SlurmError as error:

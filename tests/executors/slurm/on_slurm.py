@@ -33,7 +33,7 @@ def field(job_id, name):
 
 def final_state(job_id):
     """Slurm's state of a job, once it is neither queued nor running."""
-    while (state := field(job_id, "State")) in ("PENDING", "RUNNING", "COMPLETING"):
+    while (state := field(job_id, "State")) in ("PENDING", "RUNNING", "SIGNALING", "COMPLETING"):
         time.sleep(0.3)
     return state
 
@@ -90,3 +90,9 @@ def wrapped(project, **scripts):
         (folder / name).write_text(f'#!/bin/bash\nREAL={shutil.which(name)} HERE={folder}\n{lines}\nexec $REAL "$@"\n')
         (folder / name).chmod(0o755)
     return {"PATH": f"{folder}{os.pathsep}{project.env['PATH']}", "WRAPPERS": str(folder)}
+
+
+def always_signaling(project):
+    """Slurm shows this in place of RUNNING until the node has answered a signal, as it does before a time limit."""
+    lines = 'set -o pipefail; $REAL "$@" | sed s/RUNNING/SIGNALING/; exit'
+    return wrapped(project, scontrol=lines, squeue=lines)

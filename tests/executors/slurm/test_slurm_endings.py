@@ -10,6 +10,7 @@ from on_slurm import (
     PREEMPTIBLE,
     SLURM,
     TRUE,
+    always_signaling,
     attempts,
     call,
     endings,
@@ -68,6 +69,22 @@ def test_only_the_array_element_that_yields_goes_on(project, requeue):
     runs = project.json(job, *SLURM, *flags, "-m", "job.params.n=1,2", "--wait")
     assert [run["attempt_count"] for run in runs] == [1, 2]
     assert len({attempt["slurm_job_id"] for attempt in attempts(project, runs[1])}) == (1 if requeue else 2)
+
+
+@pytest.mark.parametrize("packing", [(), ("cluster.pack.allocations=1", "cluster.pack.cpus=1", "cluster.slots=1")])
+def test_a_job_that_slurm_is_signalling_is_not_taken_for_cancelled(project, packing):
+    job = project.job('[ "$LAUNCHER_ATTEMPT" = 2 ] || exit 75', suffix=".sh", retries={"yielded": 1})
+    (run,) = project.json(job, *SLURM, *packing, "hardware.memory=200M", "--wait", env=always_signaling(project))
+    assert endings(project, run) == [("interrupted", "yielded"), ("completed", None)]
+
+
+def test_a_job_that_slurm_shows_as_stopped_is_not_taken_for_cancelled(project):
+    (run,) = project.json(gated(project), *SLURM)
+    until_logged(run, "up in")
+    call("scancel", "--signal=STOP", run["slurm_job_id"])  # which reaches only job steps, and there is none
+    assert field(run["slurm_job_id"], "State") == "STOPPED"
+    project.write("gate", "")
+    assert project.json("wait")[0]["state"] == "completed"
 
 
 def test_a_killed_worker_goes_on_when_slurm_requeues(project):

@@ -28,6 +28,8 @@ def test_of_a_runs_jobs_the_active_one_counts_and_else_the_newest(jobs, chosen):
         ("", None),
         ("JobState=RUNNING Restarts=1 PreemptTime=None Comment=x JobState=CANCELLED", None),
         ("JobState=RUNNING Restarts=1 PreemptTime=2025-01-01T00:00:00", "preempted"),
+        ("JobState=SIGNALING Restarts=1 PreemptTime=2025-01-01T00:00:00", "preempted"),
+        *((f"JobState={state} Restarts=1", None) for state in ("SIGNALING", "STOPPED", "RESIZING", "SUSPENDED")),
         ("JobState=COMPLETING Restarts=2", "preempted"),
         ("JobState=COMPLETING Restarts=1 Reason=TimeLimit", "timeout"),
         ("JobState=COMPLETING Restarts=1 Reason=None", "cancelled"),

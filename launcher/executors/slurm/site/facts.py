@@ -10,6 +10,9 @@ from launcher.base.frozen import dataclass
 from launcher.executors.slurm.site.limits import Cap, parse_time
 from launcher.hardware.gres import parse_gres
 
+# Slurm shows a flag in place of the state. SIGNALING lasts until the node has answered, as before each time limit.
+RUNNING = ("RUNNING", "SIGNALING", "RESIZING", "STOPPED")
+
 
 @dataclass(frozen=True)
 class Shape:
