@@ -94,8 +94,8 @@ def test_jobs_share_an_allocations_gpus_and_fail_alone(strict, project, start):
 
 @needs_hydra_main
 def test_an_allocation_goes_on_after_its_time_without_redoing_jobs(project, start):
-    app = start("do=value,long", timeout_min=1, signal_delay_s=50, max_num_timeout=1, slots=2)
-    spent = start("do=long", "+hydra.job.env_set.STARTS=others", timeout_min=1, signal_delay_s=55)
+    app = start("do=value,long", timeout_min=1, signal_delay_s=40, max_num_timeout=1, slots=2)
+    spent = start("do=long", "+hydra.job.env_set.STARTS=others", timeout_min=1, signal_delay_s=40)
     assert "the job did not finish in a whole allocation" in spent.communicate()[0]
     said = app.communicate()[0]
     assert app.returncode == 0 and "Could not" not in said, said
@@ -110,7 +110,7 @@ def test_an_allocation_that_slurm_is_signalling_is_not_taken_for_cancelled(proje
     )
     scontrol.chmod(0o755)
     project.env["PATH"] = f"{scontrol.parent}{os.pathsep}{project.env['PATH']}"
-    app = start("do=long", timeout_min=1, signal_delay_s=50, max_num_timeout=1)
+    app = start("do=long", timeout_min=1, signal_delay_s=40, max_num_timeout=1)
     said = app.communicate()[0]
     assert app.returncode == 0 and len({job for _, job, *_ in starts(project)}) == 1, said
 
