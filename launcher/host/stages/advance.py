@@ -214,8 +214,10 @@ def _provided_for(graph: Graph, child: Child, spec: RunSpec, decision: Decision)
         if origin.step is not None and decision.status.state == State.COMPLETED and not origin.keeps_checkpoint:
             held.release(origin.step, origin.user)
         return spec
-    if origin.step is not None and (origin.is_fork or (stage.each == Each.CHECKPOINT and not stage.borrows_checkpoint)):
-        source = secured(graph.results_dir, held.uid, origin.step, child.source, origin.user)
+    needs_copy = origin.is_fork or (stage.each == Each.CHECKPOINT and not stage.borrows_checkpoint)
+    # A copy that was made for another stage would go when that stage is done with it.
+    if origin.step is not None and (needs_copy or child.source.held_for):
+        source = secured(graph.results_dir, child.source.held_for or held.uid, origin.step, child.source, origin.user)
         spec = replace(spec, origin=replace(origin, checkpoint=source.place))
     if origin.is_fork:
         pin_forked(graph.results_dir, graph.of(child.pending).parent(origin.parents[0].id), origin)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Optional, Union
 
 from launcher.base.frozen import dataclass
@@ -28,6 +29,7 @@ class Source:
     place: Optional[str]  # a path or a URI. None: it was held once, and is gone
     is_stored: bool = False
     on_disk: Optional[Checkpoint] = None  # still within the trainer's reach
+    held_for: Optional[str] = None  # if `place` is a held copy, the uid of the run that saved it
 
 
 def checkpoints_of(results_dir: str, parent: ParentRun, *, with_store: bool = True) -> dict[int, Source]:
@@ -36,7 +38,7 @@ def checkpoints_of(results_dir: str, parent: ParentRun, *, with_store: bool = Tr
     if not spec or not run.uid:
         return {}
     held, is_live = HeldFolder(results_dir, run.uid), run.state in states.LIVE
-    found = {step: Source(held.checkpoint(step)) for step in held.steps()}
+    found = {step: Source(held.checkpoint(step), held_for=run.uid) for step in held.steps()}
     sightings = held.sightings()
     seen = {record.modified_ns: step for step in found if (record := held.record(step))}
     seen.update({sightings.unnumbered.modified_ns: sightings.step} if sightings.unnumbered else {})
@@ -53,6 +55,8 @@ def checkpoints_of(results_dir: str, parent: ParentRun, *, with_store: bool = Tr
                 return
         if step is not None and not (step in found and found[step].place):
             found[step] = source
+        elif step is not None and source.on_disk and seen.get(saved.modified_ns) == step and not found[step].on_disk:
+            found[step] = replace(found[step], on_disk=source.on_disk)  # in case the copy goes before it is secured
 
     if not run.elsewhere:
         how, directory = spec.reporting.checkpoints or Checkpoints(), checkpoint_dir(spec, RunFolder(run.dir))
@@ -89,7 +93,7 @@ def secured(results_dir: str, uid: str, step: int, source: Source, user: str) ->
     if source.is_stored or not source.place:
         return source
     held.use(step, user)
-    if source.on_disk and (draft := held.copy_aside(source.on_disk)):
+    if not held.checkpoint(step) and source.on_disk and (draft := held.copy_aside(source.on_disk)):
         held.publish(draft, source.on_disk, step)
     if not (path := held.checkpoint(step)):
         raise OSError(f"{source.place} changed while it was being copied")

@@ -124,6 +124,9 @@ class HeldFolder:
             os.rmdir(f"{self.path}/{step}.users")
             going = tempfile.mkdtemp(prefix=_DRAFT, dir=self.path)
             os.rename(f"{self.path}/{step}", f"{going}/copy")  # so that nobody finds half of it
+            if os.path.exists(f"{self.path}/{step}.users"):  # a new user may have found it just before
+                with contextlib.suppress(OSError):  # or has missed it, and made another
+                    os.rename(f"{going}/copy", f"{self.path}/{step}")
             shutil.rmtree(going)
 
 
