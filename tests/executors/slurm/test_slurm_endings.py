@@ -82,7 +82,7 @@ def test_a_job_that_slurm_shows_as_stopped_is_not_taken_for_cancelled(project):
     (run,) = project.json(gated(project), *SLURM)
     until_logged(run, "up in")
     call("scancel", "--signal=STOP", run["slurm_job_id"])  # which reaches only job steps, and there is none
-    assert field(run["slurm_job_id"], "State") == "STOPPED"
+    until(lambda: field(run["slurm_job_id"], "State") == "STOPPED")
     project.write("gate", "")
     assert project.json("wait")[0]["state"] == "completed"
 
