@@ -44,6 +44,19 @@ def is_alive(pid):
         return False
 
 
+def contents(folder):
+    """Each file's bytes. A dispatcher may outlive its command by a moment, and removes its log if that is empty."""
+    found = {}
+    for path in filter(Path.is_file, Path(folder).rglob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            found[path] = path.read_bytes()
+    return {path: content for path, content in found.items() if content or path.parent.name != "dispatchers"}
+
+
+def files_holding(text, folder):
+    return [path for path, content in contents(folder).items() if text.encode() in content]
+
+
 class Project:
     is_warm = True  # whether `run` may skip Python's start
 
@@ -94,9 +107,10 @@ class Project:
 
     def refused(self, *arguments, env=None):
         """Returns the message, having checked that nothing was written."""
-        before = sorted(self.dir.rglob("*"))
+        before = set(self.dir.rglob("*"))
         message = self.run(*arguments, code=2, env=env).stderr
-        assert sorted(self.dir.rglob("*")) == before
+        after = set(self.dir.rglob("*"))
+        assert after <= before and all(path.parent.name == "dispatchers" for path in before - after), before ^ after
         return message
 
     def status(self, *runs):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import TRACKERS, needs_trackers
+from harness import TRACKERS, files_holding, needs_trackers
 
 TRAIN = """
     import argparse, json, os, pathlib, yaml
@@ -58,7 +58,7 @@ def test_wandb_needs_one_of_its_keys(project, name):
     assert "WANDB_API_KEY" in project.refused("cluster=old", "job=old", env=NO_KEYS)
     [run] = project.json("cluster=old", "job=old", env={**NO_KEYS, name: "dummy-key-123"})
     assert json.loads(Path(run["dir"], "seen.json").read_text())["key"] == "123"
-    assert not [path for path in project.dir.rglob("*") if path.is_file() and b"dummy-key" in path.read_bytes()]
+    assert not files_holding("dummy-key", project.dir)
 
 
 def test_a_cluster_file(project):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from harness import contents
 
 from launcher.base import records
 from launcher.runs.folder import Code
@@ -74,18 +75,15 @@ def test_an_unfinished_run_with_another_gpu_count_is_mentioned(project, job):
 
 
 def test_a_dry_run_says_what_would_happen_and_writes_nothing(project, job):
-    def files():
-        return {path: path.read_bytes() for path in project.dir.rglob("*") if path.is_file()}
-
     project.run(job, "--dry-run")
     assert sorted(path.name for path in project.dir.iterdir()) == ["conf", "train.py"]
     project.run(job)
     project.write("broken", "")
     project.run(job, "job.params.a=2", code=1)
-    before = files()
+    before = contents(project.dir)
     runs = project.json(job, "-m", "job.params.a=1,2,3", "--dry-run")
     assert [run["action"] for run in runs] == ["skip", "continue", "start"]
-    assert files() == before
+    assert contents(project.dir) == before
 
 
 def test_a_queue_adopts_finished_folders_and_runs_the_rest(project):

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import is_alive, until
+from harness import contents, files_holding, is_alive, until
 from terminal import Terminal
 
 SECRET = "made-up-0123456789"
@@ -44,17 +44,13 @@ def step_through(terminal, keys="run"):
     return terminal.expect(r"weight 38 (\w+)\s")[1]
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
 def piped(project, script, *arguments, env=None):
     shell = project.start("shell", *arguments, stdin=subprocess.PIPE, env=env)
     return (*shell.communicate(script), shell.returncode)
 
 
 def assert_secret_is_hidden(folder):
-    assert not any(SECRET.encode() in content for content in contents(folder).values())
+    assert not files_holding(SECRET, folder)
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             assert SECRET.encode() not in path.read_bytes()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import until
+from harness import contents, until
 
 SOURCE = """
 import os, sys, time
@@ -73,8 +73,8 @@ def test_too_large_a_tree_is_refused(project, launch):
 
 def test_a_copy_is_never_more_readable_than_its_source(project):
     def modes(text):
-        files = (path for path in (project.dir / "runs/.launcher").rglob("*") if path.is_file())
-        return {path.stat().st_mode & 0o077 for path in files if path.read_bytes() == text.encode()}
+        files = contents(project.dir / "runs/.launcher")
+        return {path.stat().st_mode & 0o077 for path in files if files[path] == text.encode()}
 
     command = ("cluster=pool", project.job(""), "--rerun")
     notes = project.write(".env", "notes")

@@ -5,6 +5,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from harness import files_holding
 
 from launcher.runs.folder import RunFolder
 from launcher.runs.spec import CompleteWhen, Reporting
@@ -141,7 +142,7 @@ def test_metrics_and_secrets_through_the_launcher(project):
     assert "job.metrics_from: scores.json is not valid JSON" in Path(run["log"]).read_text()
     assert "with ***\n***" in result.stdout
     assert "s3cr3t" not in result.stdout + result.stderr
-    assert not [path for path in project.dir.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+    assert not files_holding("s3cr3t", project.dir)
 
 
 def test_a_built_in_job_runs_under_a_python_without_launcher(project, tmp_path):

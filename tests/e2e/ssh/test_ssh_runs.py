@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from harness import TINY_PRETRAIN, until
+from harness import TINY_PRETRAIN, contents, until
 
 GATED = """
     echo "up in attempt $LAUNCHER_ATTEMPT"
@@ -175,7 +175,7 @@ def test_pretrain_runs_on_a_python_that_has_only_torch(ssh):
 def test_a_private_file_stays_private_there(ssh):
     ssh.write(".env", "private notes").chmod(0o600)
     ssh.run("cluster=far", ssh.job(""))
-    files = (path for path in ssh.far.rglob("*") if path.is_file() and path.read_bytes() == b"private notes")
+    files = (path for path, content in contents(ssh.far).items() if content == b"private notes")
     assert [path.stat().st_mode & 0o077 for path in files] == [0, 0]  # the blob, and the snapshot's link to it
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import until
+from harness import files_holding, until
 
 PIECES = [
     " ",
@@ -113,8 +113,7 @@ def test_a_token_reaches_the_job_and_nothing_else(request, far, executor, runtim
     Path(run["dir"], "gate").touch()
     output = "".join([*launcher.communicate(), project.run("show", "--json").stdout, project.run("fetch").stdout])
     assert f"token *** has {len(token)} letters" in output and token not in output
-    for path in (*disk.rglob("*"), *project.dir.rglob("*")):
-        assert not path.is_file() or token.encode() not in path.read_bytes(), path
+    assert not files_holding(token, disk) and not files_holding(token, project.dir)
 
 
 def test_from_a_private_folder_into_a_container_under_slurm_through_a_time_limit(ssh, slurm, containers):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import yaml
-from harness import until
+from harness import contents, until
 from on_kubernetes import kubectl
 
 # Saves when told to stop, and is complete in its next attempt.
@@ -40,7 +40,7 @@ def test_a_sweep_is_one_job_and_its_secret_stands_nowhere_else(kubernetes, proje
     assert [run["state"] for run in runs] == ["completed", "completed", "failed"]
     *words, shm_kib = project.run("logs", runs[1]["id"]).stdout.split()
     assert words == ["n=1", "18", "shipped"] and int(shm_kib) > 65536
-    written = [path.read_bytes() for path in kubernetes.dir.rglob("*") if path.is_file()]
+    written = contents(kubernetes.dir).values()
     assert not any(b"very-private" in each for each in (*written, kubectl("get", "jobs,pods", "-oyaml").encode()))
 
     kubectl("delete", "job", made["metadata"]["name"])  # as its time to live does

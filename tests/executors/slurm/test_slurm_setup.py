@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import yaml
-from harness import until
+from harness import contents, until
 from on_slurm import SLURM, TRUE, call, log_of, wrapped
 
 pytestmark = pytest.mark.usefixtures("slurm")
@@ -40,7 +40,7 @@ def test_a_failing_line_is_named_in_the_runs_log_and_secrets_are_masked(project)
     site(project, "export MY_TOKEN=$(echo hunter)2hunter2", "echo $MY_TOKEN", "ls /no/such/folder", "true")
     (run,) = project.json(*TRUE, *SITE)
     assert "`ls /no/such/folder` failed with exit code 2" in log_of(run) and "No such file" in log_of(run)
-    texts = [path.read_bytes() for path in (project.dir / "runs").rglob("*") if path.is_file()]
+    texts = contents(project.dir / "runs").values()
     assert any(b"***\nls:" in text for text in texts) and not any(b"hunter2hunter2" in text for text in texts)
     site(project, "set -e", "cd /no/such/folder", "true")
     (run,) = project.json(*TRUE, "name=ended", *SITE, code=1)

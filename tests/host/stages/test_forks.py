@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import Project, until
+from harness import Project, contents, until
 
 # Saves every 10 steps as its style says, and notes what it was started with.
 TRAINER = """
@@ -56,10 +56,6 @@ def trainer(project, params=None, **keys):
 
 def starts(run):
     return [json.loads(line) for line in Path(run["dir"], "starts").read_text().splitlines()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def stored(store):

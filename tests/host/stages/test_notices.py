@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 
 import pytest
-from harness import until
+from harness import files_holding, until
 
 JOB = """
     import os, sys, time
@@ -52,7 +52,7 @@ def test_the_first_failure_is_told_at_once_and_the_end_once(project, webhook, tm
     failed, done = map(json.loads, told.read_text().splitlines())
     assert (failed["event"], failed["cause"], failed["run"]["exit_code"]) == ("failed", "crash", 1)
     assert (done["counts"], len(webhook.posts)) == ({"failed": 2, "completed": 2}, 2)
-    assert not [path for path in project.dir.rglob("*") if path.is_file() and b"very-private" in path.read_bytes()]
+    assert not files_holding("very-private", project.dir)
 
 
 def test_slurm_tells_while_the_laptop_is_away(ssh, slurm, project, webhook):
@@ -67,7 +67,7 @@ def test_slurm_tells_while_the_laptop_is_away(ssh, slurm, project, webhook):
     assert sorted(json.loads(line)["event"] for line in told.read_text().splitlines()) == ["done", "failed"]
     texts = {post["event"]: post["text"] for post in map(json.loads, webhook.posts)}
     assert len(webhook.posts) == 2 and texts["failed"].endswith("the hook is ***\nno such dataset")
-    assert not [path for path in ssh.far.rglob("*") if path.is_file() and b"very-private" in path.read_bytes()]
+    assert not files_holding("very-private", ssh.far)
 
 
 def states(project):
