@@ -63,7 +63,7 @@ def test_a_shell_has_a_terminal_and_the_secret_and_ends_with_the_laptop(kubernet
     (job,) = named("jobs", "launcher/shell", mark)
     assert "very-private" not in kubectl("get", "jobs,pods", "--output=yaml")
     terminal.process.kill()
-    until(lambda: kubectl("get", "job", job, "--output=jsonpath={.status.succeeded}") == "1")
+    until(lambda: kubectl("get", "job", job, "--output=jsonpath={.status.succeeded}") == "1", timeout=60)
     assert not list(kubernetes.results.glob(".launcher/shells/*"))
 
 

@@ -156,7 +156,7 @@ def test_no_container_outlives_a_killed_worker(project, inside):
     run = start_trainer(project, *inside, "cluster=pool", "hardware.gpus=0", retries={"lost": 0})
     (record,) = project.json("show", run["id"])[0]["attempts"]
     os.kill(record["worker"]["pid"], signal.SIGKILL)
-    until(lambda: not processes_of(run) and not stored_containers(run))
+    until(lambda: not processes_of(run) and not stored_containers(run), timeout=20)
 
 
 def test_two_nodes_each_save(project, inside, slurm):
